@@ -1,0 +1,44 @@
+"""The JSON Schema of a structured reply."""
+
+from typing import Any
+
+from tracemill.core.hashing import canonical
+
+Schema = dict[str, Any]
+
+
+def ordered(node: Any) -> Any:
+    """Properties in `required` order and all else sorted, since the API server sorts map keys."""
+    if isinstance(node, list):
+        return [ordered(item) for item in node]
+    if not isinstance(node, dict):
+        return canonical(node)
+    result = {key: ordered(node[key]) for key in sorted(node)}
+    properties, required = result.get("properties"), result.get("required")
+    if isinstance(properties, dict) and isinstance(required, list):
+        result["properties"] = {
+            name: properties[name] for name in required if name in properties
+        } | properties
+    return result
+
+
+def resolved(node: Any, root: Schema) -> Schema:
+    """The schema that a local `$ref` points at, or the node itself."""
+    if not isinstance(node, dict):
+        return {}
+    reference = node.get("$ref")
+    if not isinstance(reference, str):
+        return node
+    target: Any = root
+    for part in reference.split("/")[1:]:
+        target = target.get(part) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else {}
+
+
+def references(node: Any) -> list[str]:
+    if isinstance(node, list):
+        return [found for item in node for found in references(item)]
+    if not isinstance(node, dict):
+        return []
+    own = [node[key] for key in ("$ref", "$dynamicRef") if isinstance(node.get(key), str)]
+    return own + references(list(node.values()))

@@ -1,0 +1,20 @@
+"""Bounds on input, far above what real recipes need. docs/guarantees.md lists them."""
+
+MIB = 2**20
+
+MANIFEST_BYTES = 1 * MIB
+MANIFEST_DEPTH = 64
+MANIFEST_NODES = 100_000  # after YAML aliases are expanded
+ROW_BYTES = 16 * MIB  # without its images
+ROW_DEPTH = 32
+IMAGE_BYTES = 32 * MIB
+IMAGE_PIXELS = 64_000_000
+REPLY_BYTES = 16 * MIB
+TEMPLATE_OUTPUT_CHARS = 16 * MIB
+TEMPLATE_SECONDS = 5
+PATTERN_SECONDS = 5
+
+# A Job's result, with a count for each teacher and rule, must fit a 4 KB termination message.
+TEACHERS = 8
+FILTERS = 24
+SOURCES = 32

@@ -1,0 +1,118 @@
+"""What travels between the stages: a prompt, a teacher's reply to it, and the verdict on that."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Outcome = Literal["correct", "wrong", "no-answer", "timed-out"]
+Status = Literal["kept", "failed", "dropped"]
+
+CUT = "cut"  # the finish reason of a stream that `cutEarly` ended
+BUDGET = "budget"  # the reserved rule of rollouts that a budget left undrawn
+
+
+class Blob:
+    """A file's bytes, which lie in storage under their digest. Not a Struct: rows cannot forge one."""
+
+    __slots__ = ("digest", "image_type", "path")
+
+    def __init__(self, digest: str, image_type: str | None, path: str | None) -> None:
+        self.digest = digest
+        self.image_type = image_type  # the MIME type, read from the bytes; None if not an image
+        self.path = path
+
+
+class Turn(Struct, array_like=True, gc=False):
+    role: str
+    content: str
+
+
+class Prompt(Struct, array_like=True, gc=False):
+    """One source row, rendered."""
+
+    digest: str  # of what the teacher is shown
+    copy: int  # how many earlier rows have the same digest
+    position: int  # among the joined sources' rows
+    id: str | int
+    source: int
+    restricted: bool
+    split: str
+    system: str | None
+    turns: list[Turn]
+    images: list[Blob]
+    columns: dict[str, Any]
+    teachers: list[str]  # those that are to answer it
+    scores: dict[str, float]  # by rule, of what can be measured before drawing
+    dropped_by: str | None = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The user turns."""
+        return "\n".join(turn.content for turn in self.turns if turn.role == "user")
+
+
+class Reply(Struct, gc=False):
+    """A teacher's answer as it came."""
+
+    content: str
+    reasoning: str | None  # None if the server sent no reasoning field
+    finish: str  # stop, length, repetition, content_filter, cut, ...
+    prompt_tokens: int
+    completion_tokens: int  # reasoning included
+    estimated: bool = False  # the server gave no token counts
+
+
+class Rollout(Struct, gc=False):
+    """One stored draw. Its key is its teacher's folder, `digest`, `copy` and `number`."""
+
+    digest: str
+    copy: int
+    number: int
+    attempt: int  # above 0 if it replaces one that was cut, clamped or failed
+    draw: str  # unique, and ordered by time
+    finish: str
+    prompt_tokens: int
+    completion_tokens: int
+    estimated: bool
+    context_length: int | None  # the conditions of the draw, which tell when to draw it again
+    cut_bound: float | None
+    retry_round: int
+    error: str | None
+    content: str = ""
+    reasoning: str | None = None
+
+
+class Answer(Struct, gc=False):
+    """A reply's text, the same whichever way its reasoning travelled."""
+
+    response: str
+    reasoning: str
+    answer: str
+    closed: bool  # False if thinking began and never ended
+
+
+class Verdict(Struct, gc=False):
+    """What became of one rollout that the manifest asks for, drawn or not."""
+
+    digest: str
+    copy: int
+    teacher: str
+    number: int
+    status: Status
+    rule: str | None = None  # the one that dropped it
+    draw: str | None = None  # None if it was never drawn
+    outcome: Outcome | None = None
+    error: str | None = None
+    finish: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    scores: list[float | None] = []  # one for each filter; None where it could not be measured
+
+
+class Case(Struct, gc=False):
+    """A verdict with the prompt and the text that it is about."""
+
+    prompt: Prompt
+    verdict: Verdict
+    reply: Answer | None  # None if it was never drawn, or failed

@@ -1,0 +1,24 @@
+"""Small operations on users' text."""
+
+import unicodedata
+
+
+def repaired(text: str) -> str:
+    """Text that UTF-8 can hold: half a surrogate pair becomes U+FFFD."""
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def normalised(text: str) -> str:
+    """Text without regard to case or spacing. Joiners and vowel signs carry meaning, and stay."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def one_line(text: object, limit: int = 300) -> str:
+    line = " ".join(repaired(str(text)[: 4 * limit]).split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"

@@ -1,0 +1,45 @@
+"""What publish needs of a place that holds a dataset."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import ConfigDict
+
+from tracemill.core.model import Model, SecretRef
+
+
+class Published(Model):
+    """Where a finished dataset lies."""
+
+    model_config = ConfigDict(validate_by_name=True)
+
+    uri: str
+    version: str
+    """A digest of the data files' names, which changes exactly when the rows do."""
+    token: SecretRef | None = None
+
+
+@dataclass(frozen=True)
+class Release:
+    """A whole dataset on local disk."""
+
+    folder: Path
+    data_files: list[str]  # named for their content, such as data/train-00000-3fa9c2d1.parquet
+    top_files: list[str]  # fixed names, such as stats.json; README.md is among them
+    version: str
+
+
+class Destination(Protocol):
+    def ticket(self) -> int:
+        """Refuses a destination that is someone else's or cannot be written, and changes nothing visible.
+
+        The number outranks that of everything published there so far, and of runs that began earlier.
+        """
+
+    def publish(self, release: Release, ticket: int) -> bool:
+        """Makes the release the dataset that readers see. False if one with a higher ticket is there."""
+
+    def data_files(self, split: str) -> Iterator[Path]:
+        """Local copies of a published split's files, in order. Each lasts until the next is asked for."""

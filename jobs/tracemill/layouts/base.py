@@ -1,0 +1,62 @@
+"""What every layout provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from tracemill.core.records import Answer, Prompt
+
+
+class Pick(Struct, gc=False):
+    """A rollout that may go into a row."""
+
+    teacher: str
+    model: str
+    number: int
+    reply: Answer
+    completion_tokens: int
+    outcome: str | None
+
+
+class Draft(Struct, gc=False):
+    """A row, before its id and the source's and templated columns are added."""
+
+    own: dict[str, Any]
+    picks: Sequence[Pick]  # the rollouts in it; templates see the first
+    item: int | None = None  # its index in the exploded list
+
+
+class Group(Struct, gc=False):
+    """One prompt's rollouts."""
+
+    prompt: Prompt
+    kept: list[Pick]
+    wrong: list[Pick]  # definitely wrong, and dropped for nothing else
+
+
+class Layout(ABC):
+    carries_source: ClassVar[bool] = False  # whether the source's columns are published without `select`
+    indexes_ids: ClassVar[bool] = False  # whether rows of one prompt get ids of their own
+    needs_wrong: ClassVar[bool] = False
+    summary: ClassVar[str]  # for the card
+
+    def __init__(self, *, structured: bool, explode: str | None) -> None:
+        self.structured = structured
+        self.explode = explode
+
+    @abstractmethod
+    def drafts(self, group: Group) -> Iterator[Draft]: ...
+
+
+def conversation(prompt: Prompt) -> list[dict[str, str]]:
+    return [{"role": turn.role, "content": turn.content} for turn in prompt.turns]
+
+
+def said(pick: Pick) -> list[dict[str, str]]:
+    return [{"role": "assistant", "content": pick.reply.response}]
+
+
+def images_of(prompt: Prompt) -> dict[str, Any]:
+    return {"images": prompt.images} if prompt.images else {}

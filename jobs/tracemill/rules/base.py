@@ -1,0 +1,127 @@
+"""What every rule provides. A rule only measures; the filter stage counts."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Self
+
+from msgspec import Struct
+from pydantic import model_validator
+
+from tracemill.core.model import Model
+from tracemill.core.records import Answer, Outcome, Prompt, Rollout
+from tracemill.sources.base import Reading, Source
+
+Bounds = tuple[float | None, float | None]
+PromptScorer = Callable[[Prompt], float]
+
+REPLY_PARTS = ("response", "reasoning", "answer")
+COLUMNS = "columns."
+
+
+class Trace(Struct, gc=False):
+    """A drawn rollout, as rules see it."""
+
+    prompt: Prompt
+    rollout: Rollout
+    reply: Answer
+    outcome: Outcome | None = None  # the verifier's
+    correct_rollouts: int = 0  # of this prompt and teacher
+    fits_schema: bool = True
+
+
+class Rule(Model):
+    """Gives a score, and passes what lies within its bounds. Its module must import quickly."""
+
+    parts: ClassVar[tuple[str, ...]] = ()  # what `in` may list
+    needs_verifier: ClassVar[bool] = False
+    needs_schema: ClassVar[bool] = False
+
+    @property
+    def bounds(self) -> Bounds:
+        """The least and the greatest score that pass. By default a score of 1 means yes."""
+        return 1, None
+
+    @abstractmethod
+    def describe(self, parts: Sequence[str]) -> str:
+        """What it drops, as plain text for the card."""
+
+    def columns_read(self) -> list[str]:
+        """The columns that its own fields name."""
+        return []
+
+    def sources_read(self) -> list[Source]:
+        return []
+
+    def prompt_scorer(self, parts: Sequence[str], reading: Reading) -> PromptScorer | None:
+        """What can be measured before drawing. It is called on each prompt, in the sources' order."""
+        return None
+
+    def score(self, trace: Trace, parts: Sequence[str]) -> float | None:
+        """What can be measured only after drawing."""
+        return None
+
+    def passes(self, score: float) -> bool:
+        low, high = self.bounds
+        return (low is None or score >= low) and (high is None or score <= high)
+
+    def worst(self, scores: Iterable[float]) -> float:
+        """The score that is furthest outside the bounds, or nearest to leaving them."""
+        low, high = self.bounds
+        if low is None:
+            return max(scores)
+        if high is None:
+            return min(scores)
+        return max(scores, key=lambda score: max(low - score, score - high))
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        low, high = self.bounds
+        if low is None and high is None:
+            raise ValueError("needs a bound")
+        if low is not None and high is not None and low > high:
+            raise ValueError("its lower bound is above its upper bound")
+        return self
+
+    def outside(self, show: Callable[[float], str] = "{:,g}".format) -> str:
+        """The scores that fail, in words."""
+        sides = zip(("under", "over"), self.bounds, strict=True)
+        return " or ".join(f"{side} {show(bound)}" for side, bound in sides if bound is not None)
+
+
+class TextRule(Rule):
+    """A rule that measures each text that `in` lists, and drops if any of them fails."""
+
+    parts: ClassVar[tuple[str, ...]] = ("prompt", *REPLY_PARTS, COLUMNS)
+
+    @abstractmethod
+    def measure(self, text: str) -> float: ...
+
+    def prompt_scorer(self, parts: Sequence[str], reading: Reading) -> PromptScorer | None:
+        early = [part for part in parts if part not in REPLY_PARTS]
+        if not early:
+            return None
+        return lambda prompt: self.worst([self.measure(_prompt_part(prompt, part)) for part in early])
+
+    def score(self, trace: Trace, parts: Sequence[str]) -> float | None:
+        scores = [self.measure(getattr(trace.reply, part)) for part in parts if part in REPLY_PARTS]
+        if len(scores) == 1:
+            return scores[0]
+        return self.worst(scores) if scores else None
+
+
+def where(parts: Sequence[str]) -> str:
+    return " or ".join(
+        f"column {part.removeprefix(COLUMNS)}" if "." in part else f"the {part}" for part in parts
+    )
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return as_text([value[key] for key in sorted(value)])
+    if isinstance(value, list):
+        return "\n".join(map(as_text, value))
+    return str(value) if isinstance(value, str | int | float) else ""
+
+
+def _prompt_part(prompt: Prompt, part: str) -> str:
+    return prompt.text if part == "prompt" else as_text(prompt.columns.get(part.removeprefix(COLUMNS)))

@@ -1,0 +1,58 @@
+import zlib
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from tracemill.rules.base import Bounds, TextRule, where
+
+# docs/performance.md shows how these do on real answers.
+CUT_MARGIN = 1.05
+CUT_FROM_CHARS = 2048  # a table or a ruler that opens an answer is no loop
+_CHECK_GROWTH = 1.125  # checks at growing intervals cost nine passes in all, and hold no zlib state
+
+
+def ratio(text: str) -> float:
+    raw = text.encode(errors="replace")
+    return len(raw) / len(zlib.compress(raw))
+
+
+class LoopWatcher:
+    """Is fed a stream's text, and says when all of it so far is well over the bound."""
+
+    __slots__ = ("_bound", "_due", "_pieces", "_size")
+
+    def __init__(self, max_ratio: float) -> None:
+        self._bound = max_ratio * CUT_MARGIN
+        self._pieces: list[str] = []
+        self._size = 0
+        self._due: float = CUT_FROM_CHARS
+
+    def __call__(self, piece: str) -> bool:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        if self._size < self._due:
+            return False
+        self._pieces = ["".join(self._pieces)]
+        self._due = self._size * _CHECK_GROWTH
+        return ratio(self._pieces[0]) > self._bound
+
+
+class Compression(TextRule):
+    """UTF-8 bytes over zlib's bytes. Prose is near 2, and loops are far higher."""
+
+    max_ratio: Annotated[float, Field(gt=0)]
+    """The greatest ratio that passes."""
+    cut_early: bool = False
+    """Hangs up on a reply once its text so far is 5% over the bound. It counts under this rule."""
+
+    @property
+    def bounds(self) -> Bounds:
+        return None, self.max_ratio
+
+    def measure(self, text: str) -> float:
+        return ratio(text)
+
+    def describe(self, parts: Sequence[str]) -> str:
+        cut = "; looping replies were cut short" if self.cut_early else ""
+        return f"zlib compression ratio {self.outside()} in {where(parts)}{cut}"

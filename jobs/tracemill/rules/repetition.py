@@ -1,0 +1,33 @@
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from tracemill.core.model import Share
+from tracemill.rules.base import Bounds, TextRule, where
+
+
+def ngrams(words: list[str], size: int) -> set[tuple[str, ...]]:
+    return set(zip(*(words[start:] for start in range(size)), strict=False))
+
+
+class Repetition(TextRule):
+    """1 - distinct/total n-grams of whitespace-separated words."""
+
+    size: Annotated[int, Field(ge=1, le=64)]
+    """Words in an n-gram."""
+    max_ratio: Share
+    """The greatest ratio that passes."""
+
+    @property
+    def bounds(self) -> Bounds:
+        return None, self.max_ratio
+
+    def measure(self, text: str) -> float:
+        words = text.split()
+        total = len(words) - self.size + 1
+        # One division, so that 3 repeats in 10 is exactly the bound 0.3.
+        return (total - len(ngrams(words, self.size))) / total if total > 0 else 0
+
+    def describe(self, parts: Sequence[str]) -> str:
+        return f"word {self.size}-gram repetition {self.outside()} in {where(parts)}"

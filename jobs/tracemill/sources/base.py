@@ -1,0 +1,80 @@
+"""A source's fields, and what a reader is given."""
+
+from collections.abc import Callable, Mapping
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from tracemill.core.model import Column, DatasetName, Model, SecretRef
+from tracemill.core.templates import ConditionText, TemplateText
+from tracemill.core.uris import FilesOrHubUri, is_hub
+from tracemill.destinations.base import Published
+
+
+class Passages(Model):
+    """Cuts documents into passages, with the columns `passage`, `file` and `page`."""
+
+    words: Annotated[int, Field(ge=1)] = 300
+    """A passage's length. It ends at the end of a sentence."""
+
+
+class Restricted(Model):
+    """Marks rows that may be trained on but never republished."""
+
+    cite_by: Annotated[list[Column], Field(min_length=1, max_length=16)]
+    """The columns that name a row in `withheld.jsonl`. These alone become public."""
+
+
+class Source(Model):
+    """Where rows come from."""
+
+    uri: FilesOrHubUri | None = None
+    """A Hub dataset (`hf://datasets/OWNER/NAME`), or a file or glob, local or in a bucket.
+    A `{name}` in the path matches like `*` and becomes a column."""
+    dataset_ref: DatasetName | None = None
+    """Another TraceDataset, whose published rows are read."""
+    config: str | None = None
+    """The Hub dataset's configuration."""
+    split: str | None = None
+    """The split of a Hub dataset or a `datasetRef`. The default is `train`."""
+    revision: str | None = None
+    """The Hub dataset's branch, tag or commit. It is pinned on first use."""
+    token: SecretRef | None = None
+    """A Hub token, for a private or gated dataset."""
+    passages: Passages | None = None
+    """Reads PDF, text and Markdown files as documents."""
+    where: ConditionText | None = None
+    """Selects rows, as in `level == "easy"`."""
+    columns: dict[str, TemplateText] = {}
+    """Templated columns to add."""
+    restricted: Restricted | None = None
+    """Keeps this source's text out of everything public."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.one_of(["uri", "dataset_ref"])
+        for name in ("config", "revision", "token"):
+            if getattr(self, name) is not None and not is_hub(self.uri or ""):
+                raise ValueError(f"{name} applies only to a Hub dataset")
+        return self
+
+
+class Row(NamedTuple):
+    values: dict[str, Any]  # as JSON has them, and bytes and dates; an image is {"bytes": ..., "path": ...}
+    file: str  # the path or URI that it was read from
+    number: int  # as a person would count it there: the line, row or page
+
+
+@dataclasses.dataclass
+class Reading:
+    """What a reader needs beyond the source's own fields, and what it reports back."""
+
+    field: str  # such as `sources[0]`, for messages
+    folder: Path  # where relative paths start
+    wanted: frozenset[str]  # the columns that the manifest names, to recognise a header by
+    pin: Callable[[list[str | None], Callable[[], str]], str]  # the stored answer, or else resolve and store
+    upstreams: Mapping[str, Published]
+    revision: str | None = None  # set by a reader whose source has one
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # why a file gave no rows, by its name

@@ -1,0 +1,94 @@
+"""A named rule, and the verifier."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Self
+
+from pydantic import Field, model_validator
+
+from tracemill.core.model import Model, Name
+from tracemill.core.plugins import PluginRef
+from tracemill.core.records import BUDGET
+from tracemill.rules import RULES, Rule
+from tracemill.rules.base import COLUMNS
+from tracemill.rules.compression import Compression
+from tracemill.spec.kinds import fields_for
+from tracemill.verifiers import VERIFIERS, Verifier
+
+if TYPE_CHECKING:
+    _RuleFields = _VerifierFields = Model
+else:
+    _RuleFields = fields_for("RuleFields", RULES)
+    _VerifierFields = fields_for("VerifierFields", VERIFIERS)
+
+Part = Annotated[str, Field(pattern=r"^(prompt|response|reasoning|answer|columns\..+)$", max_length=256)]
+
+
+class Filter(_RuleFields):
+    """One rule under a name. It has exactly one of the kinds."""
+
+    name: Name
+    """Its name in the drop table and the metrics."""
+    parts: Annotated[list[Part], Field(min_length=1, max_length=16, alias="in")] = ["response"]
+    """What it reads: `prompt` (the user turns), `response` (the default), `reasoning`, `answer` or
+    `columns.NAME`. It drops if any of them fails."""
+    observe: bool = False
+    """Scores without dropping."""
+    plugin: PluginRef | None = None
+    """Your own rule, from the entry point group `tracemill.rules`."""
+
+    @property
+    def kind(self) -> str:
+        return self.one_of([*RULES, "plugin"])
+
+    @cached_property
+    def rule(self) -> Rule:
+        """Loads a plugin, which the operator does not have: it must use `built_in`."""
+        return self.plugin.load("tracemill.rules", Rule) if self.plugin else getattr(self, self.kind)
+
+    @property
+    def built_in(self) -> Rule | None:
+        return None if self.plugin else self.rule
+
+    @property
+    def columns(self) -> list[str]:
+        listed = [part.removeprefix(COLUMNS) for part in self.parts if part.startswith(COLUMNS)]
+        return listed + self.rule.columns_read()
+
+    @property
+    def cut_bound(self) -> float | None:
+        rule = self.built_in
+        return rule.max_ratio if isinstance(rule, Compression) and rule.cut_early else None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name == BUDGET:
+            raise ValueError(f"the name {BUDGET} is reserved for what a budget leaves undrawn")
+        if self.kind != "plugin" and self.parts != ["response"]:
+            allowed = self.rule.parts
+            if not all(part.startswith(allowed) for part in self.parts):
+                raise ValueError(
+                    f"`in` may list only {', '.join(allowed)}" if allowed else "this kind takes no `in`"
+                )
+        if self.cut_bound is not None and (self.observe or "response" not in self.parts):
+            raise ValueError("cutEarly needs a rule that drops, and that reads the response")
+        return self
+
+
+class Verify(_VerifierFields):
+    """How an answer is checked. It has exactly one of the kinds."""
+
+    plugin: PluginRef | None = None
+    """Your own verifier, from the entry point group `tracemill.verifiers`."""
+
+    @property
+    def kind(self) -> str:
+        return self.one_of([*VERIFIERS, "plugin"])
+
+    @cached_property
+    def verifier(self) -> Verifier:
+        return self.plugin.load("tracemill.verifiers", Verifier) if self.plugin else getattr(self, self.kind)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.one_of([*VERIFIERS, "plugin"])
+        return self

@@ -1,0 +1,103 @@
+"""What a Job is told, and what it reports. The operator and the stages share nothing else.
+
+    tracemill stage prepare|generate|filter|publish ORDER.json [--result FILE] [--metrics-port N]
+
+On success the result file holds `Result.encode()`. On failure it holds the error's one line, and the
+exit code tells its kind (see `core.errors`). Generate reads its index from `JOB_COMPLETION_INDEX`.
+"""
+
+import base64
+import zlib
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import ConfigDict
+
+from tracemill.core.model import Model
+from tracemill.destinations.base import Published
+from tracemill.spec.dataset import TraceDataset
+
+
+class Result(Model):
+    model_config = ConfigDict(validate_by_name=True)
+
+    def encode(self) -> str:
+        """Compressed, to fit a 4 KB termination message."""
+        return base64.b64encode(
+            zlib.compress(self.model_dump_json(exclude_defaults=True).encode(), 9)
+        ).decode()
+
+    @classmethod
+    def decode(cls, message: str) -> Self | None:
+        try:
+            return cls.model_validate_json(zlib.decompress(base64.b64decode(message)))
+        except (ValueError, zlib.error):
+            return None
+
+
+class TeacherPlan(Result):
+    name: str
+    revision: str | None = None  # pinned; a vLLM sidecar must serve this one
+    rollouts: int = 0  # all that the manifest asks of it
+    stored: int = 0
+    to_draw: int = 0  # at most: an early stop or a budget may leave some undrawn
+    estimated_cost: float | None = None
+
+
+class Prepared(Result):
+    id: str  # a digest of the prompts as prepared
+    ticket: int  # orders this run's publishing against that of others
+    prompts: int
+    teachers: list[TeacherPlan]
+
+
+class Generated(Result):
+    drawn: int = 0
+    failed: int = 0
+    tokens: int = 0
+
+
+class Count(Result):
+    rollouts: int = 0
+    tokens: int = 0  # completion tokens
+    undrawn: int = 0  # of the rollouts, those that were never paid for
+
+    @classmethod
+    def total(cls, counts: Iterable["Count"]) -> "Count":
+        columns = zip(*((count.rollouts, count.tokens, count.undrawn) for count in counts), strict=True)
+        return cls(**dict(zip(("rollouts", "tokens", "undrawn"), map(sum, columns), strict=False)))
+
+
+class Tally(Result):
+    """Every rollout of one teacher, each counted once."""
+
+    teacher: str
+    kept: Count = Count()
+    failed: Count = Count()
+    dropped: dict[str, Count] = {}  # every rule that can drop, `budget` included if there is one
+
+    @property
+    def total(self) -> Count:
+        return Count.total([self.kept, self.failed, *self.dropped.values()])
+
+
+class Filtered(Result):
+    id: str
+    tallies: list[Tally]
+
+
+class Released(Result):
+    uri: str
+    version: str
+    rows: int
+    superseded: bool = False  # a later run had published already, and was left alone
+
+
+class Order(Result):
+    dataset: TraceDataset  # with `spec.storage.uri` filled in
+    upstreams: dict[str, Published] = {}  # for prepare
+    rerun: str | None = None  # for prepare: each new value draws failed rollouts again
+    prepared: Prepared | None = None  # for generate, filter and publish
+    teacher: str | None = None  # for generate
+    sidecar_url: str | None = None  # for generate, such as http://127.0.0.1:8000/v1
+    filtered: str | None = None  # for publish: `Filtered.id`

@@ -1,0 +1,77 @@
+"""Where the dataset goes, and in what shape."""
+
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tracemill.core.model import Column, Model, SecretRef
+from tracemill.core.templates import TemplateText
+from tracemill.core.uris import FilesOrHubUri, FilesUri
+from tracemill.layouts import LAYOUTS
+
+if TYPE_CHECKING:
+    LayoutName = str
+else:
+    LayoutName = Literal[tuple(LAYOUTS)]
+
+
+class Section(Model):
+    """A section of your own on the card."""
+
+    title: Annotated[str, Field(min_length=1, max_length=200)]
+    """Its heading."""
+    text: str
+    """Its Markdown."""
+
+
+class Card(Model):
+    """What only you can tell readers. Every figure on the card comes from the run."""
+
+    title: Annotated[str, Field(max_length=200)] | None = None
+    """The heading. The default is the dataset's name."""
+    description: str | None = None
+    """Markdown for the opening."""
+    license: Annotated[str, Field(max_length=64)] | None = None
+    """The Hub's identifier of the licence, such as `apache-2.0`."""
+    language: Annotated[list[str], Field(max_length=64)] = []
+    """Language codes."""
+    tags: Annotated[list[str], Field(max_length=64)] = []
+    """Tags for the Hub."""
+    sections: Annotated[list[Section], Field(max_length=32)] = []
+    """Sections such as intended use, limitations and terms."""
+
+
+class Publish(Model):
+    """The published dataset."""
+
+    uri: FilesOrHubUri | None = None
+    """A folder, a bucket prefix or a Hub dataset. The default is `dataset` inside the storage."""
+    restricted_uri: FilesUri | None = None
+    """A folder or bucket prefix for a second dataset with every row, the restricted ones too."""
+    token: SecretRef | None = None
+    """A Hub token that may write."""
+    private: bool = True
+    """Whether a new Hub repository is private. One that exists is left as it is."""
+    layout: LayoutName = "messages"
+    """The shape of a row. The default is `messages`."""
+    format: Literal["parquet", "jsonl"] = "parquet"
+    """The data files' format. The default is `parquet`."""
+    explode: Column | None = None
+    """In `rows`, a list in the structured reply whose items each become a row."""
+    select: Annotated[list[Column], Field(max_length=256)] | None = None
+    """The source's columns to publish."""
+    columns: dict[str, TemplateText] = {}
+    """Templated columns to add. They see the row, `reply`, `teacher`, `rollout` and `verdict`."""
+    shuffle_seed: Annotated[int, Field(ge=0)] | None = None
+    """Shuffles each split as `datasets` would with this seed. Without it, rows keep the sources' order."""
+    wrong: bool = False
+    """Also publishes the rollouts that the verifier did not accept, with their verdicts, as the
+    configuration `wrong`. Hopeless prompts are then drawn in full."""
+    card: Card = Card()
+    """Your own parts of the card."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.explode and self.layout != "rows":
+            raise ValueError("explode needs layout: rows")
+        return self

@@ -1,0 +1,122 @@
+"""A teacher: the model, how it is asked, and how it is reached."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from tracemill.core.model import Model, Name
+from tracemill.core.templates import ConditionText
+from tracemill.spec.kinds import fields_for
+from tracemill.spec.pod import Pod
+from tracemill.teachers import BACKENDS
+from tracemill.teachers.base import Asking, Backend
+from tracemill.teachers.sampling import Sampling
+
+if TYPE_CHECKING:
+    _BackendFields = Model
+else:
+    _BackendFields = fields_for("BackendFields", BACKENDS)
+
+
+class Prices(Model):
+    """What a million tokens cost, in a currency of your choice."""
+
+    input: Annotated[float, Field(ge=0)] = 0
+    """The price of a million prompt tokens."""
+    output: Annotated[float, Field(ge=0)] = 0
+    """The price of a million completion tokens, reasoning included."""
+
+    def cost(self, prompt_tokens: float, completion_tokens: float) -> float:
+        return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
+
+
+class Budget(Model):
+    """A limit on what this dataset's stored rollouts may add up to, across restarts and pods.
+    It has exactly one of its fields."""
+
+    tokens: Annotated[int, Field(ge=1)] | None = None
+    """Prompt and completion tokens."""
+    cost: Annotated[float, Field(gt=0)] | None = None
+    """Cost at the teacher's `prices`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.one_of(["tokens", "cost"])
+        return self
+
+
+class Teacher(_BackendFields):
+    """A model that answers prompts. It has exactly one of `vllm`, `endpoint`, `local` and `command`."""
+
+    name: Name
+    """Its name in counts, metrics and templates."""
+    model: Annotated[str, Field(min_length=1, max_length=256)]
+    """A Hub model, a folder (starting with `/` or `.`), or the name that the server knows."""
+    revision: Annotated[str, Field(min_length=1, max_length=128)] | None = None
+    """The Hub model's branch, tag or commit, pinned on first use. For other teachers, a label:
+    change it when the model behind the same name has changed."""
+    thinking: bool | None = None
+    """Switches reasoning on or off. Left out, the model's default holds."""
+    rollouts: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Answers to each prompt."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """Gives each rollout a seed of its own, where the back end takes one. A new seed draws anew."""
+    sampling: Sampling = Sampling()
+    """How tokens are picked."""
+    where: ConditionText | None = None
+    """Picks this teacher's prompts, as in `subject == "maths"`."""
+    limit: Annotated[int, Field(ge=1)] | None = None
+    """The most prompts to give it, picked by their hash."""
+    labels: dict[str, str] = {}
+    """Values for templates, as `teacher.labels.NAME`."""
+    budget: Budget | None = None
+    """Stops drawing. What is left undrawn counts under the rule `budget`."""
+    prices: Prices | None = None
+    """Lets `plan` estimate the cost and the card report it."""
+    sees_restricted: bool | None = None
+    """Whether restricted rows are sent to it. Beside a restricted source, an `endpoint` or `command`
+    teacher must state it."""
+    pod: Pod | None = None
+    """Settings for its generate Job, laid over `spec.pod`."""
+
+    @property
+    def kind(self) -> str:
+        return self.one_of(BACKENDS)
+
+    @property
+    def backend(self) -> Backend:
+        backend: Backend = getattr(self, self.kind)
+        return backend
+
+    @property
+    def unsupported(self) -> frozenset[str]:
+        return self.backend.unsupported(self.model)
+
+    @property
+    def takes_restricted(self) -> bool:
+        return self.backend.holds_weights if self.sees_restricted is None else self.sees_restricted
+
+    def asking(self, revision: str | None, schema: dict[str, Any] | None) -> Asking:
+        sampling = self.sampling.sent(self.unsupported)
+        return Asking(self.model, revision, sampling, self.thinking, schema, self.seed)
+
+    def spend(self, prompt_tokens: int, completion_tokens: int) -> float:
+        """Tokens in the budget's unit."""
+        if self.budget and self.budget.cost and self.prices:
+            return self.prices.cost(prompt_tokens, completion_tokens)
+        return prompt_tokens + completion_tokens
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        lost = self.sampling.lost(self.unsupported)
+        if lost and self.sampling.if_unsupported == "refuse":
+            raise ValueError(
+                f"{self.backend.describe()} ignores or rejects {', '.join(map(to_camel, lost))}; "
+                "remove that, or set sampling.ifUnsupported to omit or send"
+            )
+        if self.rollouts > 1 and (self.sampling.temperature == 0 or self.sampling.top_k == 1):
+            raise ValueError("greedy sampling would make every rollout the same; raise temperature or topK")
+        if self.budget and self.budget.cost and not (self.prices and self.prices.cost(1, 1)):
+            raise ValueError("budget.cost needs prices")
+        return self

@@ -1,0 +1,87 @@
+"""What every kind of teacher provides."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from dataclasses import field as default
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from tracemill.core.model import Model, SecretRef
+from tracemill.core.records import Reply, Turn
+
+
+@dataclass(frozen=True)
+class Asking:
+    """How a teacher is asked, apart from the prompt. All of it goes into a rollout's key."""
+
+    model: str
+    revision: str | None
+    sampling: dict[str, Any]  # only what is sent, under vLLM's names
+    thinking: bool | None
+    schema: dict[str, Any] | None  # with its properties in order
+    seed: int | None
+
+
+@dataclass(slots=True)
+class Question:
+    system: str | None
+    turns: list[Turn]
+    images: list[tuple[str, bytes]]  # MIME type and bytes; they go before the last user turn's text
+    seed: int | None  # this rollout's own, if the teacher has a seed
+    # Makes a watcher for one try. That is fed each new piece of text, and says when to hang up.
+    watch: Callable[[], Callable[[str], bool]] | None = None
+
+
+@dataclass
+class Setting:
+    """Where an engine runs, and what it reports back."""
+
+    field: str  # such as `teachers[0]`, for messages
+    folder: Path  # where relative paths start
+    has_images: bool = False
+    sidecar_url: str | None = None  # a vLLM server that the pod starts
+    retries: Counter[str] = default(default_factory=Counter)  # by cause, from a small fixed set
+
+
+class Engine(Protocol):
+    concurrency: int  # how many questions to keep in flight
+
+    async def ask(self, question: Question) -> Reply:
+        """One whole reply, in text that UTF-8 can hold. Passing trouble is retried in here.
+
+        Raises RowError for this question alone, and TemporaryError or ManifestError to end the stage.
+        """
+
+
+class Backend(Model):
+    """A way to reach a model. Its module must import quickly: `connect` imports the rest."""
+
+    holds_weights: ClassVar[bool] = False  # if so, its revision is pinned and it may see restricted text
+    takes_images: ClassVar[bool] = True
+
+    def unsupported(self, model: str) -> frozenset[str]:
+        """The settings that it is known to ignore or refuse: vLLM's sampling names, and `seed`."""
+        return frozenset()
+
+    @property
+    def context_length(self) -> int | None:
+        return None
+
+    @property
+    def shard_count(self) -> int:
+        """How many workers share the prompts on a cluster."""
+        return 1
+
+    @property
+    def hub_token(self) -> SecretRef | None:
+        return None
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The engine and hardware, for the card. Nothing private: no URL or command."""
+
+    @abstractmethod
+    def connect(self, asking: Asking, setting: Setting) -> AbstractAsyncContextManager[Engine]: ...

@@ -1,0 +1,1 @@
+"""The Kubernetes operator that takes a TraceDataset through its Jobs."""

@@ -1,0 +1,17 @@
+"""Keeps every test off the network and quiet, and makes property tests repeatable."""
+
+import os
+
+from hypothesis import settings
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
+    HF_DATASETS_DISABLE_PROGRESS_BARS="1",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
