@@ -1,6 +1,6 @@
 """What publish needs of a place that holds a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -29,6 +29,7 @@ class Release:
     data_files: list[str]  # named for their content, such as data/train-00000-3fa9c2d1.parquet
     top_files: list[str]  # fixed names, such as stats.json; README.md is among them
     version: str
+    empty_splits: Sequence[str] = ()  # they have no files, yet a reader may ask for them
 
 
 class Destination(Protocol):

@@ -1,9 +1,11 @@
 """A folder or bucket prefix. Every read and write of an object goes through here."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from obstore import exceptions
@@ -17,6 +19,7 @@ from tracemill.core.uris import is_local
 _RETRIES: Any = {"max_retries": 20, "retry_timeout": timedelta(seconds=90)}
 # After refusing a conditional write, MinIO drops the next one on the same connection.
 _NO_REUSE: Any = {"pool_max_idle_per_host": "0"}
+_PROBE = ".tracemill-probe"
 
 
 class Missing(ManifestError):
@@ -85,6 +88,36 @@ class Place:
         for path in paths:
             with suppress(Missing), self._errors(path):
                 self._store.delete(self._prefix + path)
+
+    def move(self, path: str, target: str) -> None:
+        """Replaces the target atomically. A bucket copies, up to 5 GB on S3, and then deletes."""
+        with self._errors(path):
+            self._store.rename(self._prefix + path, self._prefix + target)
+
+    def sha256(self, path: str) -> str:
+        hasher = hashlib.sha256()
+        with self._errors(path):
+            for chunk in self._store.get(self._prefix + path).stream():
+                hasher.update(chunk)
+        return hasher.hexdigest()
+
+    def check_writable(self) -> None:
+        """Tries a write, and leaves nothing behind."""
+        if not is_local(self.uri):
+            self.create(_PROBE, b"")
+            self.delete([_PROBE])
+            return
+        folder = Path(self.uri)
+        with self._errors(""):
+            TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.exists())).close()
+
+    def tidy(self, folder: str) -> None:
+        """Removes a local folder's half-written files, which no listing shows, and then it, if empty."""
+        if is_local(self.uri):
+            with suppress(OSError):
+                for path in Path(self.uri, folder).glob("*#[0-9]*"):
+                    path.unlink()
+                Path(self.uri, folder).rmdir()
 
     @contextmanager
     def _errors(self, path: str) -> Iterator[None]:

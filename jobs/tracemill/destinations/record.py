@@ -1,0 +1,78 @@
+"""What a destination remembers of a release: whose it is, how new, and which files are its own."""
+
+import hashlib
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path, PurePosixPath
+from typing import Self, TypeVar
+
+import msgspec
+
+from tracemill.core.errors import ManifestError
+from tracemill.core.text import one_line
+from tracemill.destinations.base import Release
+
+T = TypeVar("T")
+
+CARD = "README.md"
+_LITTER = {"Thumbs.db", "desktop.ini"}
+
+
+class Record(msgspec.Struct, frozen=True):
+    owner: str
+    ticket: int
+    files: dict[str, str]  # each one's SHA-256, data first and the card last
+    splits: list[str]
+
+    @classmethod
+    def of(cls, release: Release, owner: str, ticket: int) -> Self:
+        names = [*release.data_files, *sorted(release.top_files, key=lambda name: name == CARD)]
+        splits = {*filter(None, map(_split_of, release.data_files)), *release.empty_splits}
+        return cls(owner, ticket, {name: sha256(release.folder / name) for name in names}, sorted(splits))
+
+    def files_of(self, split: str, where: str) -> list[str]:
+        if self.splits and split not in self.splits:
+            raise ManifestError(f"{where} has no split {split!r}, only {', '.join(self.splits)}")
+        return sorted(name for name in self.files if _split_of(name) == split)
+
+
+def decoded(content: bytes, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except msgspec.DecodeError:
+        raise ManifestError(f"{where} is damaged; empty the destination, or choose another") from None
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def next_ticket(latest: Record | None) -> int:
+    """Follows the clock, but never falls behind a machine whose clock ran ahead."""
+    return max(time.time_ns() // 1000, latest.ticket + 1 if latest else 0)
+
+
+def check_owner(latest: Record | None, present: Iterable[str], owner: str, where: str) -> None:
+    if latest is None:
+        _refuse([name for name in present if not _is_litter(name)], where, "choose an empty place")
+    elif latest.owner != owner:
+        raise ManifestError(f"{where} holds the dataset {one_line(latest.owner)!r}; choose another place")
+
+
+def check_names(record: Record, present: Collection[str], ours: Collection[str], where: str) -> None:
+    """Refuses to replace a file that a user added under a name that a release now needs."""
+    _refuse([name for name in record.files if name in present and name not in ours], where, "move it away")
+
+
+def _refuse(foreign: list[str], where: str, advice: str) -> None:
+    if foreign:
+        raise ManifestError(f"{where} holds {min(foreign)!r}, which tracemill did not write; {advice}")
+
+
+def _is_litter(name: str) -> bool:
+    return any(part.startswith(".") or part in _LITTER for part in PurePosixPath(name).parts)
+
+
+def _split_of(name: str) -> str | None:
+    return name.removeprefix("data/").rsplit("-", 2)[0] if name.startswith("data/") else None
