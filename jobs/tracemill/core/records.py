@@ -9,6 +9,7 @@ Status = Literal["kept", "failed", "dropped"]
 
 CUT = "cut"  # the finish reason of a stream that `cutEarly` ended
 BUDGET = "budget"  # the reserved rule of rollouts that a budget left undrawn
+WITHHELD = "the cause is withheld, as the row is restricted"
 
 
 class Blob:
@@ -35,6 +36,7 @@ class Prompt(Struct, array_like=True, gc=False):
     position: int  # among the joined sources' rows
     id: str | int
     source: int
+    origin: str  # the file and row, for messages
     restricted: bool
     split: str
     system: str | None
@@ -76,11 +78,21 @@ class Rollout(Struct, gc=False):
     completion_tokens: int
     estimated: bool
     context_length: int | None  # the conditions of the draw, which tell when to draw it again
-    cut_bound: float | None
+    cut_ratio: float | None
     retry_round: int
     error: str | None
     content: str = ""
     reasoning: str | None = None
+
+
+class Check(Struct, gc=False):
+    """The verifier's stored word on one draw."""
+
+    digest: str
+    draw: str
+    gold: str  # a digest of the columns that the verifier read
+    outcome: Outcome
+    retry_round: int
 
 
 class Answer(Struct, gc=False):

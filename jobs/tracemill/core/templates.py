@@ -83,8 +83,15 @@ _JINJA.filters["_timed"] = _timed
 _JINJA.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "sort_keys": True}
 
 
+def _path(node: nodes.Node) -> tuple[str, ...]:
+    if isinstance(node, nodes.Getattr) and (start := _path(node.node)):
+        return (*start, node.attr)
+    return (node.name,) if isinstance(node, nodes.Name) else ()
+
+
 class Template:
-    """`names` holds every variable that it reads, and `required` those that have no fallback."""
+    """`names` holds every variable that it reads, `required` those that have no fallback, and
+    `paths` what it reads with dots, such as `("reply", "answer")`."""
 
     def __init__(self, source: str) -> None:
         tree = _JINJA.parse(source)
@@ -97,6 +104,7 @@ class Template:
             and isinstance(node.node, nodes.Name)
         }
         self.required = self.names - guarded
+        self.paths = frozenset(filter(None, map(_path, tree.find_all(nodes.Getattr))))
         shown = tree.body[0].nodes if len(tree.body) == 1 and isinstance(tree.body[0], nodes.Output) else []
         self._only = shown[0].name if len(shown) == 1 and isinstance(shown[0], nodes.Name) else None
         self._literal = (

@@ -1,6 +1,8 @@
 """Small operations on users' text."""
 
+import difflib
 import unicodedata
+from collections.abc import Iterable
 
 
 def repaired(text: str) -> str:
@@ -22,3 +24,8 @@ def normalised(text: str) -> str:
 def one_line(text: object, limit: int = 300) -> str:
     line = " ".join(repaired(str(text)[: 4 * limit]).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
 
 from tracemill.core import json_schema, limits
 from tracemill.core.model import Column, DatasetName, Model, Share
@@ -121,6 +122,28 @@ class Spec(Model):
             else {item.name: item.built_in for item in self.filters if not item.observe}
         )
         return {name: rule for name, rule in rules.items() if isinstance(rule, Agreement)}
+
+    @property
+    def reply_fields(self) -> set[str]:
+        """The columns that a structured reply adds to a row."""
+        schema = self.prompt.reply_schema if self.publish.layout == "rows" else None
+        if not schema:
+            return set()
+        fields = schema.get("properties", {})
+        items = json_schema.resolved(fields.get(self.publish.explode), schema).get("items")
+        return {*fields, *json_schema.resolved(items, schema).get("properties", {})}
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is allowed, but seldom meant."""
+        gold = self.verify.verifier.gold if self.verify else None
+        shown = [field for field, used in self.prompt.templates.items() if gold in used.names]
+        found = [f"{field} shows the gold column {gold}, so the teacher does not answer blind" for field in shown]
+        for index, teacher in enumerate(self.teachers):
+            if lost := teacher.sampling.lost(teacher.unsupported):
+                names = ", ".join(map(to_camel, lost))
+                found.append(f"teachers[{index}]: {teacher.backend.describe()} does not apply {names}")
+        return found
 
     def teacher(self, name: str) -> Teacher:
         return next(teacher for teacher in self.teachers if teacher.name == name)

@@ -1,6 +1,5 @@
 """Reads manifests, and words their faults."""
 
-import difflib
 import graphlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from tracemill.core import limits
 from tracemill.core.errors import ManifestError
-from tracemill.core.text import one_line
+from tracemill.core.text import one_line, suggestion
 from tracemill.spec.dataset import TraceDataset
 
 
@@ -51,11 +50,6 @@ def load_manifests(files: Sequence[Path]) -> list[Manifest]:
         ]
     except graphlib.CycleError as error:
         raise ManifestError(f"datasetRef makes a cycle: {' -> '.join(error.args[1])}") from None
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f" (did you mean {close[0]}?)" if close else ""
 
 
 class _Loader(yaml.SafeLoader):

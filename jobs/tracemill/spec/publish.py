@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from tracemill.core.model import Column, Model, SecretRef
-from tracemill.core.templates import TemplateText
+from tracemill.core.templates import TemplateText, template
 from tracemill.core.uris import FilesOrHubUri, FilesUri
 from tracemill.layouts import LAYOUTS
 
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     LayoutName = str
 else:
     LayoutName = Literal[tuple(LAYOUTS)]
+
+# What the templates of `publish.columns` see besides the row, and the fields of each.
+ROLLOUT_NAMES: dict[str, tuple[str, ...]] = {
+    "reply": ("response", "reasoning", "answer"),
+    "teacher": ("name", "model", "labels"),
+    "rollout": (),
+    "verdict": (),
+}
 
 
 class Section(Model):
@@ -74,4 +82,9 @@ class Publish(Model):
     def _check(self) -> Self:
         if self.explode and self.layout != "rows":
             raise ValueError("explode needs layout: rows")
+        for name, source in self.columns.items():
+            for owner, field, *_ in template(source).paths:
+                fields = ROLLOUT_NAMES.get(owner)
+                if fields and field not in fields:
+                    raise ValueError(f"columns.{name}: {owner} has only {', '.join(fields)}")
         return self

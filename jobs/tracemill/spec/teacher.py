@@ -97,6 +97,15 @@ class Teacher(_BackendFields):
     def takes_restricted(self) -> bool:
         return self.backend.holds_weights if self.sees_restricted is None else self.sees_restricted
 
+    @property
+    def in_templates(self) -> dict[str, Any]:
+        return {"name": self.name, "model": self.public_model, "labels": self.labels}
+
+    @property
+    def public_model(self) -> str:
+        """The model's name without a private path."""
+        return self.model.rstrip("/").rpartition("/")[2] if self.model.startswith(("/", ".")) else self.model
+
     def asking(self, revision: str | None, schema: dict[str, Any] | None) -> Asking:
         sampling = self.sampling.sent(self.unsupported)
         return Asking(self.model, revision, sampling, self.thinking, schema, self.seed)

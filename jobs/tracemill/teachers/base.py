@@ -79,6 +79,10 @@ class Backend(Model):
     def hub_token(self) -> SecretRef | None:
         return None
 
+    def shareable(self) -> dict[str, Any]:
+        """Its fields for the published manifest: valid, and with no URL, command or secret's name."""
+        return {}
+
     @abstractmethod
     def describe(self) -> str:
         """The engine and hardware, for the card. Nothing private: no URL or command."""

@@ -1,0 +1,55 @@
+"""A source's rows after its `where` and `columns`, with a check that the named columns exist."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tracemill.core.errors import ManifestError, RowError
+from tracemill.core.templates import condition, template
+from tracemill.core.text import one_line, suggestion
+from tracemill.sources.base import Reading, Source
+from tracemill.sources.read import read_rows
+
+
+@dataclass(slots=True)
+class Selected:
+    values: dict[str, Any]
+    file: str
+    number: int
+    error: str | None = None  # from `where` or `columns`; it may quote the row
+
+    @property
+    def origin(self) -> str:
+        return f"{self.file.rpartition('/')[2]}, row {self.number}"
+
+
+def selected_rows(source: Source, reading: Reading, required: Mapping[str, str]) -> Iterator[Selected]:
+    """`required` maps each column that some row must have to the field that names it."""
+    where = condition(source.where) if source.where else None
+    added = {name: template(source.columns[name]) for name in sorted(source.columns)}
+    needed = {name: field for name, field in required.items() if name not in added}
+    own = replace(reading, wanted=reading.wanted - added.keys())
+    for field, used in [("where", where), *((f"columns.{name}", used) for name, used in added.items())]:
+        if used:
+            needed |= dict.fromkeys(used.required, f"{reading.field}.{field}")
+            own.wanted |= used.names
+
+    seen: set[str] = set()
+    for values, file, number in read_rows(source, own):
+        seen.update(values)
+        try:
+            if where and not where.holds(values, f"{reading.field}.where"):
+                continue
+            for_row = {name: used.value(values, f"{reading.field}.columns.{name}") for name, used in added.items()}
+            yield Selected(values | for_row if added else values, file, number)
+        except RowError as error:
+            yield Selected(values, file, number, str(error))
+    reading.revision = own.revision
+    if seen:
+        require_columns(needed, seen, source.uri or f"the dataset {source.dataset_ref}")
+
+
+def require_columns(required: Mapping[str, str], seen: Collection[str], place: str) -> None:
+    for name in sorted(required.keys() - set(seen)):
+        # A file without a header has a row's text for column names, so they are not listed.
+        raise ManifestError(one_line(f"{required[name]}: {place} has no column {name}{suggestion(name, seen)}"))

@@ -1,0 +1,50 @@
+"""Brings a row's values to the few types that are stored and published."""
+
+import datetime
+from typing import Any
+
+from tracemill.core import limits
+from tracemill.core.errors import RowError
+from tracemill.core.hashing import digest_bytes
+from tracemill.core.records import Blob
+from tracemill.core.text import repaired
+
+
+class Cleaner:
+    """Cleans one row. Files in it are replaced by references, and their bytes are set aside."""
+
+    __slots__ = ("files", "repaired")
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self.repaired = False
+
+    def clean(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, str):
+            text = repaired(value)
+            self.repaired |= text is not value
+            return text
+        if depth > limits.ROW_DEPTH:
+            raise RowError(f"the row is nested more than {limits.ROW_DEPTH} deep")
+        if isinstance(value, dict):
+            if is_file(value) and value["bytes"] is not None:
+                return self.set_aside(value["bytes"], None, value.get("path"))
+            return {self.clean(str(key)): self.clean(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.clean(item, depth + 1) for item in value]
+        if isinstance(value, int):
+            return value if -(2**63) <= value < 2**63 else str(value)
+        if value is None or isinstance(value, float | bytes | Blob):
+            return value
+        return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+    def set_aside(self, content: bytes, image_type: str | None, path: str | None) -> Blob:
+        # Only the file's name: its folders are nobody else's business.
+        blob = Blob(digest_bytes(content), image_type, path and repaired(str(path)).rpartition("/")[2])
+        self.files[blob.digest] = content
+        return blob
+
+
+def is_file(value: dict[str, Any]) -> bool:
+    """Whether this is how `datasets` holds an image or another file."""
+    return "bytes" in value and value.keys() <= {"bytes", "path"} and isinstance(value["bytes"], bytes | None)

@@ -1,0 +1,160 @@
+"""What is stored for one teacher, and what is still to draw. Every stage asks here, so all agree."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from tracemill.core.hashing import digest, digest_bytes
+from tracemill.core.reasoning import split_reply
+from tracemill.core.records import CUT, Answer, Check, Outcome, Prompt, Rollout
+from tracemill.rules.compression import CUT_MARGIN
+from tracemill.spec.dataset import Spec
+from tracemill.spec.teacher import Teacher
+from tracemill.store.packing import pack_sorted
+from tracemill.store.segments import Segments
+from tracemill.store.spans import Span
+from tracemill.store.storage import Storage
+from tracemill.store.tables import CHECKS, ROLLOUTS
+from tracemill.teachers.base import Asking
+
+KEY_SCHEME = 1
+_VERIFYING_THREADS = 4
+
+
+def rollouts_folder(asking: Asking) -> str:
+    """The part of a rollout's key that is not its prompt or its number."""
+    stated = {name: value for name, value in dataclasses.asdict(asking).items() if value not in (None, {})}
+    return f"rollouts/{digest(KEY_SCHEME, stated)}"
+
+
+@dataclasses.dataclass(slots=True)
+class Entry:
+    """One prompt's rollouts from one teacher."""
+
+    prompt: Prompt
+    rollouts: dict[int, Rollout] = dataclasses.field(default_factory=dict)  # those that stand, by number
+    outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+    set_aside: list[Rollout] = dataclasses.field(default_factory=list)  # replaced, to be replaced, or twins
+
+    def next_attempt(self, number: int) -> int:
+        return 1 + max((old.attempt for old in self.set_aside if old.number == number), default=-1)
+
+    def unverified(self) -> list[Rollout]:
+        return [item for number, item in self.rollouts.items() if number not in self.outcomes and not item.error]
+
+
+class Ledger:
+    def __init__(self, storage: Storage, spec: Spec, teacher: Teacher, revision: str | None) -> None:
+        self.teacher = teacher
+        self.asking = teacher.asking(revision, spec.prompt.reply_schema)
+        self.retry_round = storage.retry_round()
+        self.cut_bound = spec.cutter.cut_bound if spec.cutter else None
+        self.context_length = teacher.backend.context_length
+        self.early_stops = spec.early_stops
+        self.rollouts = Segments(storage.place, rollouts_folder(self.asking), ROLLOUTS)
+        self.verifier = spec.verify.verifier if spec.verify else None
+        self.checks: Segments[Check] | None = None
+        if spec.verify and self.verifier:
+            folder = f"checks/{digest(self.rollouts.folder, spec.verify.written(), self.verifier.version)}"
+            self.checks = Segments(storage.place, folder, CHECKS)
+
+    def entries(self, span: Span, prompts: Iterable[Prompt], *, light: bool = False) -> list[Entry]:
+        """One for each of this teacher's prompts. A light one leaves out the replies' text."""
+        name = self.teacher.name
+        entries = {(p.digest, p.copy): Entry(p) for p in prompts if name in p.teachers and span.holds(p.digest)}
+        # The last attempt counts, and of two made at once, the first: the same pick for every reader.
+        stored = sorted(self.rollouts.read(span, light=light), key=lambda item: (-item.attempt, item.draw))
+        seen: set[str] = set()
+        for rollout in stored:
+            entry = entries.get((rollout.digest, rollout.copy))
+            if entry is None or rollout.number >= self.teacher.rollouts or rollout.draw in seen:
+                continue
+            seen.add(rollout.draw)
+            replaced = rollout.number in entry.rollouts or (entry.set_aside and entry.next_attempt(rollout.number))
+            if replaced or self._outdated(rollout):
+                entry.set_aside.append(rollout)
+            else:
+                entry.rollouts[rollout.number] = rollout
+        if self.checks:
+            self._recall_outcomes(entries.values(), self.checks.read(span))
+        return list(entries.values())
+
+    def entries_to_plan(self, span: Span, prompts: Sequence[Prompt]) -> list[Entry]:
+        """Entries that know enough for `wave`, reading the replies only if one must be verified first."""
+        entries = self.entries(span, prompts, light=True)
+        if self.early_stops and any(entry.unverified() and self.missing(entry) for entry in entries):
+            entries = self.entries(span, prompts)
+            self.verify_and_store([entry for entry in entries if self.missing(entry)])
+        return entries
+
+    def missing(self, entry: Entry) -> list[int]:
+        if entry.prompt.error or entry.prompt.dropped_by:
+            return []
+        return [number for number in range(self.teacher.rollouts) if number not in entry.rollouts]
+
+    def stopped_by(self, entry: Entry) -> str | None:
+        """The rule that the prompt can no longer pass."""
+        outcomes, count = entry.outcomes.values(), self.teacher.rollouts
+        return next((name for name, rule in self.early_stops.items() if not rule.draws_to_reject(outcomes, count)), None)
+
+    def wave(self, entry: Entry) -> list[int]:
+        """The rollouts to draw next: no more than could still turn out to be needed."""
+        outcomes, count = entry.outcomes.values(), self.teacher.rollouts
+        size = min((rule.draws_to_reject(outcomes, count) for rule in self.early_stops.values()), default=count)
+        return self.missing(entry)[:size]
+
+    def spent(self, entry: Entry) -> float:
+        paid = [*entry.rollouts.values(), *entry.set_aside]
+        return sum(self.teacher.spend(item.prompt_tokens, item.completion_tokens) for item in paid)
+
+    def reply(self, rollout: Rollout) -> Answer:
+        return split_reply(rollout.content, rollout.reasoning, self.asking.thinking)
+
+    def verify(self, entry: Entry) -> list[Check]:
+        """Gives each of its rollouts an outcome. The caller stores the new checks."""
+        if not self.verifier or entry.prompt.error:
+            return []
+        checks = []
+        for rollout in entry.unverified():
+            answer = self.reply(rollout).answer
+            outcome = self.verifier.verify(answer, entry.prompt.columns) if answer.strip() else "no-answer"
+            entry.outcomes[rollout.number] = outcome
+            checks.append(Check(rollout.digest, rollout.draw, self._gold(entry), outcome, self.retry_round))
+        return checks
+
+    def verify_and_store(self, entries: Sequence[Entry]) -> None:
+        if self.checks:
+            with ThreadPoolExecutor(_VERIFYING_THREADS) as threads:
+                found = threads.map(self.verify, filter(Entry.unverified, entries))
+                self.checks.append([check for checks in found for check in checks])
+
+    def _outdated(self, rollout: Rollout) -> bool:
+        """Whether it was ended by a saving or a limit that has since been loosened."""
+        if rollout.finish == CUT:
+            return self.cut_bound is None or (rollout.cut_ratio or 0) <= self.cut_bound * CUT_MARGIN
+        more_room = (self.context_length or 0) > (rollout.context_length or 0)
+        if rollout.error:
+            return more_room or self.retry_round > rollout.retry_round
+        if not more_room or rollout.finish != "length":
+            return False
+        cap = self.asking.sampling.get("max_tokens")
+        clamped = cap is None or rollout.completion_tokens < cap
+        return clamped and rollout.prompt_tokens + rollout.completion_tokens < (self.context_length or 0)
+
+    def _gold(self, entry: Entry) -> str:
+        columns = self.verifier.columns if self.verifier else []
+        return digest_bytes(pack_sorted([entry.prompt.columns.get(name) for name in columns]))
+
+    def _recall_outcomes(self, entries: Iterable[Entry], checks: list[Check]) -> None:
+        standing = [c for c in checks if c.outcome != "timed-out" or c.retry_round >= self.retry_round]
+        standing.sort(key=lambda check: (check.outcome != "timed-out", check.outcome))  # a definite one wins
+        known = {(check.draw, check.gold): check.outcome for check in standing}
+        for entry in entries:
+            gold = self._gold(entry) if entry.rollouts else ""
+            for number, rollout in entry.rollouts.items():
+                if outcome := known.get((rollout.draw, gold)):
+                    entry.outcomes[number] = outcome
+
+
+def open_ledgers(storage: Storage, spec: Spec, revisions: dict[str, str | None]) -> list[Ledger]:
+    return [Ledger(storage, spec, teacher, revisions[teacher.name]) for teacher in spec.teachers]

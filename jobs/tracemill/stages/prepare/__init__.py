@@ -1,0 +1,82 @@
+"""Turns the sources into shards of prompts, and plans what is still to draw."""
+
+from collections.abc import Iterator, Sequence
+
+from tracemill.core.errors import ManifestError
+from tracemill.core.logs import log
+from tracemill.core.records import Prompt
+from tracemill.spec.orders import Prepared
+from tracemill.stages import gates
+from tracemill.stages.ledger import Ledger, open_ledgers
+from tracemill.stages.prepare.intake import Intake
+from tracemill.stages.prepare.revisions import pinned_revisions
+from tracemill.stages.prepare.sorter import Sorter
+from tracemill.stages.run import Run
+from tracemill.stages.survey import Survey
+from tracemill.store.markers import PromptSet
+from tracemill.store.spool import open_spool
+
+_FAILURES_LOGGED = 5
+
+
+def prepare(run: Run, *, rerun: str | None = None) -> Prepared:
+    """Each new value of `rerun` has failed rollouts drawn again."""
+    spec = run.spec
+    ticket = 0 if run.read_only else _ticket(run)
+    if rerun:
+        run.storage.order_retry(rerun)
+    revisions = pinned_revisions(run)
+    ledgers = open_ledgers(run.storage, spec, revisions)
+    surveys = [Survey(ledger, ledger.teacher.backend.shard_count) for ledger in ledgers]
+    twins = list(_twins(ledgers))
+
+    shards, failed, failures = [], 0, list[str]()
+    with open_spool() as spool:
+        intake, sorter = Intake(run), Sorter(spec, spool)
+        for prompt in intake.prompts():
+            sorter.add(prompt)
+        for span, prompts in sorter.shards(intake.row_count):
+            for prompt in prompts:
+                _check_twins(prompt, twins)
+                if prompt.error:
+                    failed += sum(spec.teacher(name).rollouts for name in prompt.teachers)
+                    if len(failures) < _FAILURES_LOGGED:
+                        failures.append(f"{prompt.origin}: {prompt.error}")
+            shards.append(run.storage.put_prompts(span, prompts))
+            for ledger, survey in zip(ledgers, surveys, strict=True):
+                survey.add(ledger.entries_to_plan(span, prompts))
+        prompt_set = PromptSet(len(spool), shards, intake.facts, revisions)
+
+    for failure in failures:
+        log.warning("a row cannot be used", cause=failure, failed_rollouts=failed)
+    plans = [survey.plan() for survey in surveys]
+    if not run.read_only:
+        # These have failed already, so there is no use in paying for the rest first.
+        gates.check_failures(spec.gates, failed, sum(plan.rollouts for plan in plans), "; ".join(failures[:1]))
+        gates.check_draws(spec.gates, plans)
+    return Prepared(id=run.storage.mark_prepared(prompt_set), ticket=ticket, prompts=prompt_set.prompts, teachers=plans)
+
+
+def _ticket(run: Run) -> int:
+    public = f"{run.public_uri.rstrip('/')}/"
+    for field, uri in (("storage.uri", run.storage_uri), ("publish.restrictedUri", run.restricted_uri)):
+        if uri and f"{uri}/".startswith(public):
+            raise ManifestError(f"{field} lies inside publish.uri, where it would be public")
+    destinations = [run.public_destination(), run.restricted_destination()]
+    return max(destination.ticket() for destination in destinations if destination)
+
+
+def _twins(ledgers: Sequence[Ledger]) -> Iterator[tuple[str, str]]:
+    for index, first in enumerate(ledgers):
+        for second in ledgers[index + 1 :]:
+            if first.rollouts.folder == second.rollouts.folder:
+                yield first.teacher.name, second.teacher.name
+
+
+def _check_twins(prompt: Prompt, twins: Sequence[tuple[str, str]]) -> None:
+    for first, second in twins:
+        if first in prompt.teachers and second in prompt.teachers and not prompt.error:
+            raise ManifestError(
+                f"teachers: {first} and {second} would ask one model the same thing and share its answers; "
+                "give one of them a seed"
+            )

@@ -1,0 +1,99 @@
+"""Reads the sources in order, and makes a scored prompt of each row."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from tracemill.core.errors import ManifestError, RowError
+from tracemill.core.hashing import digest_bytes
+from tracemill.core.logs import log
+from tracemill.core.records import Prompt
+from tracemill.sources.base import Reading
+from tracemill.sources.selection import Selected, require_columns, selected_rows
+from tracemill.sources.values import Cleaner
+from tracemill.stages.prepare.needs import needs_of
+from tracemill.stages.prepare.render import Renderer
+from tracemill.stages.run import Run
+from tracemill.store.markers import SourceFacts
+from tracemill.store.packing import pack_sorted
+
+_UPLOADS = 16
+
+
+class _Placed(NamedTuple):
+    position: int
+    source: int
+    row: Selected
+
+
+class Intake:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._needs = needs_of(run.spec)
+        self.facts = [SourceFacts() for _ in run.spec.sources]
+        self.row_count = 0  # before any sample is taken
+
+    def prompts(self) -> Iterator[Prompt]:
+        spec, storage = self._run.spec, self._run.storage
+        renderer = Renderer(self._run)
+        scorers = [
+            (item, scorer)
+            for index, item in enumerate(spec.filters)
+            if (scorer := item.rule.prompt_scorer(item.parts, self._reading(f"filters[{index}]")))
+        ]
+        stored, uploads = storage.blob_digests(), deque[Future[None]]()
+        with ThreadPoolExecutor(_UPLOADS) as threads:
+            for position, source, row in self._sample(spec.limit) if spec.limit else self._rows():
+                cleaner = Cleaner()
+                prompt = renderer.prompt(row, position, source, cleaner)
+                self.facts[source].rows += 1
+                self.facts[source].repaired_rows += cleaner.repaired
+                if not prompt.error:
+                    for item, scorer in scorers:
+                        score = prompt.scores[item.name] = float(scorer(prompt))
+                        if not (prompt.dropped_by or item.observe or item.rule.passes(score)):
+                            prompt.dropped_by = item.name
+                    for name in [name for name in cleaner.files if name not in stored]:
+                        stored.add(name)
+                        uploads.append(threads.submit(storage.put_blob, name, cleaner.files[name]))
+                while len(uploads) > 2 * _UPLOADS:
+                    uploads.popleft().result()
+                yield prompt
+            for upload in uploads:
+                upload.result()
+
+    def _reading(self, field: str, *more: str) -> Reading:
+        run = self._run
+        return Reading(field, run.folder, self._needs.names.union(more), run.storage.pin, run.upstreams)
+
+    def _rows(self) -> Iterator[_Placed]:
+        seen: set[str] = set()
+        for index, source in enumerate(self._run.spec.sources):
+            field, cited = f"sources[{index}]", source.restricted.cite_by if source.restricted else []
+            reading = self._reading(field, *cited)
+            required = self._needs.in_each | dict.fromkeys(cited, f"{field}.restricted.citeBy")
+            for row in selected_rows(source, reading, required):
+                seen.update(row.values)
+                yield _Placed(self.row_count, index, row)
+                self.row_count += 1
+            self.facts[index].revision, self.facts[index].skipped = reading.revision, reading.skipped
+            for file, cause in reading.skipped.items():
+                log.warning("a file was not read in full", source=field, file=file, cause=cause)
+        if not self.row_count:
+            raise ManifestError("sources: there are no rows to ask about")
+        require_columns(self._needs.in_any, seen, "the input")
+
+    def _sample(self, size: int) -> list[_Placed]:
+        """Picked by id or content, so that it stays the same while the prompt is edited."""
+        id_column = self._run.spec.id_column
+
+        def lot(placed: _Placed) -> str:
+            values = placed.row.values
+            try:
+                return digest_bytes(pack_sorted(Cleaner().clean(values.get(id_column) or values)))
+            except RowError:
+                return digest_bytes(placed.row.origin.encode(errors="replace"))
+
+        return sorted(heapq.nsmallest(size, self._rows(), key=lot), key=lambda placed: placed.position)

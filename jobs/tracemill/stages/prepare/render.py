@@ -1,0 +1,144 @@
+"""Makes a prompt of one row. A row that cannot be used becomes a prompt with an error."""
+
+from typing import Any
+
+import msgspec
+
+from tracemill.core import limits
+from tracemill.core.errors import ManifestError, RowError
+from tracemill.core.hashing import digest_bytes
+from tracemill.core.records import WITHHELD, Blob, Prompt, Turn
+from tracemill.core.templates import condition, template
+from tracemill.core.text import repaired
+from tracemill.core.uris import absolute
+from tracemill.sources.images import Images
+from tracemill.sources.selection import Selected
+from tracemill.sources.values import Cleaner
+from tracemill.spec.publish import ROLLOUT_NAMES
+from tracemill.stages.run import Run
+from tracemill.store.packing import pack
+
+_ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "system": "system"}
+
+
+def prompt_digest(system: str | None, turns: list[Turn], images: list[Blob]) -> str:
+    """Part of every rollout's key, so it must never change."""
+    shown = [system or None, [[turn.role, turn.content] for turn in turns], [image.digest for image in images]]
+    return digest_bytes(msgspec.msgpack.encode(shown))
+
+
+class Renderer:
+    def __init__(self, run: Run) -> None:
+        spec = self._spec = run.spec
+        self._templates = spec.prompt.templates
+        self._images = Images([absolute(folder, run.folder) for folder in spec.prompt.image_folders])
+        self._verifier = spec.verify.verifier if spec.verify else None
+        self._wheres = {
+            teacher.name: (condition(teacher.where), f"teachers[{index}].where")
+            for index, teacher in enumerate(spec.teachers)
+            if teacher.where
+        }
+        self._all = [teacher.name for teacher in spec.teachers]
+        self._trusted = [teacher.name for teacher in spec.teachers if teacher.takes_restricted]
+        from_reply = {*ROLLOUT_NAMES, *spec.reply_fields} - {"teacher", "rollout"}
+        columns = {f"publish.columns.{name}": template(source) for name, source in spec.publish.columns.items()}
+        self._trials = {field: used for field, used in columns.items() if not used.names & from_reply}
+
+    def prompt(self, row: Selected, position: int, source: int, cleaner: Cleaner) -> Prompt:
+        """Its `id` is empty if the row has none."""
+        restricted = self._spec.sources[source].restricted is not None
+        teachers = self._trusted if restricted else self._all
+        origin = repaired(row.origin)
+        prompt = Prompt("", 0, position, "", source, origin, restricted, "train", None, [], [], {}, teachers, {})
+        try:
+            self._fill(prompt, row, cleaner)
+            prompt.digest = prompt_digest(prompt.system, prompt.turns, prompt.images)
+        except RowError as error:
+            prompt.error = WITHHELD if restricted else str(error)
+            prompt.images, prompt.columns = [], {}
+            prompt.digest = digest_bytes(pack([position]))
+        else:
+            self._try_publishing(prompt)
+        return prompt
+
+    def _fill(self, prompt: Prompt, row: Selected, cleaner: Cleaner) -> None:
+        asked, values = self._spec.prompt, row.values
+        given = cleaner.clean(values.get(self._spec.id_column))
+        if given is not None:
+            prompt.id = given if type(given) is int else str(given)
+        if row.error:
+            raise RowError(row.error)
+        pictured = {name: values[name] for name in asked.images if name in values}
+        columns = prompt.columns = cleaner.clean(values | dict.fromkeys(pictured) if pictured else values)
+        if self._wheres:
+            prompt.teachers = [name for name in prompt.teachers if self._picks(name, columns)]
+        for name, value in pictured.items():
+            columns[name] = self._load_images(prompt, value, row.file, cleaner)
+        if len(pack(columns)) > limits.ROW_BYTES:
+            raise RowError(f"the row is over {limits.ROW_BYTES:,} bytes")
+
+        texts = {field: repaired(used.render(columns, field)) for field, used in self._templates.items()}
+        if asked.messages:
+            prompt.system, prompt.turns = _conversation(columns.get(asked.messages))
+        else:
+            prompt.turns = [Turn("user", texts["prompt.user"])]
+        prompt.system = texts.get("prompt.system", prompt.system) or None
+        if pictured and not prompt.images and any(value != [] for value in pictured.values()):
+            raise RowError("the image is missing")
+        if not (prompt.turns[-1].content.strip() or prompt.images):
+            raise RowError("the prompt is empty")
+        if self._verifier:
+            self._verifier.check_gold(columns)
+
+    def _picks(self, teacher: str, columns: dict[str, Any]) -> bool:
+        if teacher not in self._wheres:
+            return True
+        where, field = self._wheres[teacher]
+        return where.holds(columns, field)
+
+    def _load_images(self, prompt: Prompt, value: Any, file: str, cleaner: Cleaner) -> Blob | list[Blob] | None:
+        if value is None or value == "":  # one of several columns may well be empty
+            return None
+        images = [self._images.load(item, file, cleaner) for item in (value if isinstance(value, list) else [value])]
+        prompt.images += images
+        return images if isinstance(value, list) else images[0]
+
+    def _try_publishing(self, prompt: Prompt) -> None:
+        """Renders the published columns that need no reply, so that a fault shows before it costs anything."""
+        for field, used in self._trials.items():
+            for name in prompt.teachers:
+                known = {"id": "", self._spec.id_column: ""} | prompt.columns
+                try:
+                    used.value(known | {"teacher": self._spec.teacher(name).in_templates, "rollout": 0}, field)
+                except RowError as error:
+                    cause = f"{field} fails" if prompt.restricted else error
+                    raise ManifestError(f"{cause} ({prompt.origin})") from None
+
+
+def _conversation(messages: Any) -> tuple[str | None, list[Turn]]:
+    if isinstance(messages, str):  # as a CSV cell holds it
+        try:
+            messages = msgspec.json.decode(messages)
+        except (msgspec.DecodeError, RecursionError):
+            messages = None
+    if not isinstance(messages, list):
+        raise RowError("prompt.messages: the column does not hold a list of messages")
+    turns = [_turn(message) for message in messages]
+    system = "\n\n".join(turn.content for turn in turns if turn.role == "system")
+    turns = [turn for turn in turns if turn.role != "system"]
+    while turns and turns[-1].role == "assistant":
+        turns.pop()
+    if not turns:
+        raise RowError("prompt.messages: there is no user turn")
+    return system, turns
+
+
+def _turn(message: Any) -> Turn:
+    fields = message if isinstance(message, dict) else {}
+    role = _ROLES.get(str(fields.get("role") or fields.get("from")).lower())
+    content = fields.get("content") or fields.get("value") or ""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "".join(str(part.get("text") or "") for part in content)
+    if role is None or not isinstance(content, str):
+        raise RowError("prompt.messages: a message needs text, and the role system, user or assistant")
+    return Turn(role, content)

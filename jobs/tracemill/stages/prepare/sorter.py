@@ -1,0 +1,98 @@
+"""Sorts prompts into shards by their digest, and settles what depends on all of them together."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracemill.core.errors import ManifestError
+from tracemill.core.hashing import digest_bytes
+from tracemill.core.limits import MIB
+from tracemill.core.records import Prompt
+from tracemill.core.text import one_line
+from tracemill.spec.dataset import Spec
+from tracemill.store.packing import pack, pack_sorted, unpack_prompt
+from tracemill.store.spans import BUCKETS, Span, bucket_of, split_buckets
+from tracemill.store.spool import Spool
+
+# Every later stage holds one shard in memory.
+SHARD_ROLLOUTS = 2048
+SHARD_PROMPT_BYTES = 16 * MIB
+
+
+class Sorter:
+    def __init__(self, spec: Spec, spool: Spool) -> None:
+        self._spec = spec
+        self._spool = spool
+        self._buckets = array("H")
+        self._id_hashes = array("q")  # 0 for a row without an id
+
+    def add(self, prompt: Prompt) -> None:
+        self._spool.append(pack(prompt))
+        self._buckets.append(bucket_of(prompt.digest))
+        self._id_hashes.append(hash(str(prompt.id)))
+
+    def shards(self, row_count: int) -> Iterator[tuple[Span, list[Prompt]]]:
+        self._check_ids()
+        in_test = self._test_rows(row_count)
+        places_left = {teacher.name: teacher.limit for teacher in self._spec.teachers if teacher.limit}
+        buckets = np.frombuffer(self._buckets, dtype=np.uint16)
+        order = np.argsort(buckets, kind="stable")
+        starts = np.searchsorted(buckets[order], np.arange(BUCKETS + 1))
+        for span in split_buckets(self._shard_count()):
+            indexes = order[starts[span.first] : starts[span.last + 1]].tolist()
+            prompts = [unpack_prompt(self._spool[index]) for index in indexes]
+            prompts.sort(key=lambda prompt: prompt.digest)
+            _number_copies(prompts)
+            for prompt in prompts:
+                if in_test is not None and in_test[prompt.position]:
+                    prompt.split = "test"
+                for name in places_left.keys() & prompt.teachers if places_left else ():
+                    places_left[name] -= 1
+                    if places_left[name] < 0:
+                        prompt.teachers.remove(name)
+            yield span, prompts
+
+    def _shard_count(self) -> int:
+        rollouts = len(self._spool) * sum(teacher.rollouts for teacher in self._spec.teachers)
+        needed = max(1, rollouts / SHARD_ROLLOUTS, self._spool.size / SHARD_PROMPT_BYTES)
+        # A power of two, so that a segment written for one count lies within a shard of a smaller one.
+        return min(BUCKETS, 1 << math.ceil(math.log2(needed)))
+
+    def _check_ids(self) -> None:
+        hashes = np.frombuffer(self._id_hashes, dtype=np.int64)
+        ordered = np.sort(hashes)
+        repeated = ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)]
+        first_with: dict[str, Prompt] = {}
+        for index in np.flatnonzero(np.isin(hashes, repeated)).tolist():
+            prompt = unpack_prompt(self._spool[index])
+            first = first_with.setdefault(str(prompt.id), prompt)
+            if first is not prompt:
+                shown = "the same id" if first.restricted or prompt.restricted else f"the id {one_line(prompt.id, 60)}"
+                raise ManifestError(f"id: {first.origin} and {prompt.origin} both have {shown}")
+
+    def _test_rows(self, row_count: int) -> NDArray[np.bool_] | None:
+        resplit = self._spec.resplit
+        if not resplit:
+            return None
+        size = int(resplit.test_size) if resplit.test_size >= 1 else math.ceil(resplit.test_size * row_count)
+        if size >= row_count and not self._spec.limit:
+            raise ManifestError(f"resplit.testSize: {size:,} leaves none of the {row_count:,} rows for training")
+        in_test = np.zeros(row_count, dtype=np.bool_)
+        in_test[np.random.default_rng(resplit.seed).permutation(row_count)[:size]] = True
+        return in_test
+
+
+def _number_copies(prompts: list[Prompt]) -> None:
+    """Identical rows have one digest, so they all lie in this shard."""
+    contents: Counter[str] = Counter()
+    for index, prompt in enumerate(prompts):
+        if index and prompts[index - 1].digest == prompt.digest:
+            prompt.copy = prompts[index - 1].copy + 1
+        if prompt.id == "":
+            content = (prompt.digest if prompt.error else digest_bytes(pack_sorted(prompt.columns)))[:16]
+            prompt.id = f"{content}.{contents[content]}" if contents[content] else content
+            contents[content] += 1

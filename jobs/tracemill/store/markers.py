@@ -1,0 +1,50 @@
+"""The small JSON files that say a stage's result is whole. Each is written last, and only once."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tracemill.store.spans import Span
+
+
+class Shard(Struct):
+    span: Span
+    path: str
+
+
+class SourceFacts(Struct):
+    rows: int = 0
+    repaired_rows: int = 0  # that held half a surrogate pair
+    revision: str | None = None
+    skipped: dict[str, str] = {}
+
+
+class PromptSet(Struct):
+    prompts: int
+    shards: list[Shard]
+    sources: list[SourceFacts]
+    revisions: dict[str, str | None]  # by teacher
+
+
+class Redraws(Struct):
+    """Draws that a later one replaced, or that were stored twice."""
+
+    rollouts: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class VerdictSet(Struct):
+    prepared: str
+    shards: list[Shard]  # one for each shard of prompts
+    tallies: list[dict[str, Any]]
+    redraws: dict[str, Redraws]  # by teacher
+    estimated: int  # rollouts whose token counts are not the server's
+
+
+class RunRecord(Struct):
+    """The manifest as it was when filter last ran, and the result."""
+
+    dataset: dict[str, Any]
+    filtered: str
+    folders: list[str]  # of the rollouts and checks that it used

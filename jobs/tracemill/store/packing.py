@@ -1,0 +1,25 @@
+"""MessagePack for rows whose columns have no fixed type."""
+
+from typing import Any
+
+import msgspec
+
+from tracemill.core.records import Blob, Prompt
+
+
+def _blob_out(blob: Blob) -> msgspec.msgpack.Ext:
+    return msgspec.msgpack.Ext(1, msgspec.msgpack.encode((blob.digest, blob.image_type, blob.path)))
+
+
+def _blob_in(_code: int, content: memoryview) -> Blob:
+    return Blob(*msgspec.msgpack.decode(content))
+
+
+def _as_declared(_kind: type, value: Any) -> Any:
+    return value
+
+
+pack = msgspec.msgpack.Encoder(enc_hook=_blob_out).encode
+pack_sorted = msgspec.msgpack.Encoder(enc_hook=_blob_out, order="sorted").encode
+unpack = msgspec.msgpack.Decoder(ext_hook=_blob_in).decode
+unpack_prompt = msgspec.msgpack.Decoder(Prompt, ext_hook=_blob_in, dec_hook=_as_declared).decode

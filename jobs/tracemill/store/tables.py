@@ -1,0 +1,102 @@
+"""The Parquet form of each stored record. Changing a rollout's needs a new storage format."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec import Struct
+
+from tracemill.core.errors import ManifestError
+from tracemill.core.records import Check, Rollout, Verdict
+
+Record = TypeVar("Record", bound=Struct)
+
+
+@dataclass(frozen=True)
+class Table(Generic[Record]):
+    record: type[Record]
+    schema: pa.Schema  # in the order of the record's fields
+    bulky: int = 0  # how many of the last columns hold long text, which a light read leaves out
+
+    def encode(self, records: Sequence[Record]) -> bytes:
+        columns = [pa.array(list(map(attrgetter(field.name), records)), field.type) for field in self.schema]
+        sink = pa.BufferOutputStream()
+        pq.write_table(
+            pa.Table.from_arrays(columns, schema=self.schema),
+            sink,
+            compression="zstd",
+            use_dictionary=False,
+            write_statistics=False,
+            write_page_checksum=True,
+        )
+        return bytes(sink.getvalue())
+
+    def decode(self, content: bytes, path: str, *, light: bool = False) -> list[Record]:
+        names = self.schema.names[: len(self.schema) - self.bulky * light]
+        try:
+            file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+            table = file.read(names, use_threads=False)
+            columns = [table[name].to_pylist() for name in names]
+        except (pa.ArrowException, OSError, KeyError, UnicodeError):
+            raise ManifestError(
+                f"{path} is damaged; restore it, or delete it and the next run makes up for what it held"
+            ) from None
+        return list(itertools.starmap(self.record, zip(*columns, strict=True)))
+
+
+class PackedPrompt(Struct, gc=False):
+    digest: str
+    record: bytes
+
+
+def _schema(**types: pa.DataType) -> pa.Schema:
+    return pa.schema(types)
+
+
+_TEXT, _INT = pa.string(), pa.int64()
+
+PROMPTS = Table(PackedPrompt, _schema(digest=_TEXT, record=pa.large_binary()))
+ROLLOUTS = Table(
+    Rollout,
+    _schema(
+        digest=_TEXT,
+        copy=_INT,
+        number=_INT,
+        attempt=_INT,
+        draw=_TEXT,
+        finish=_TEXT,
+        prompt_tokens=_INT,
+        completion_tokens=_INT,
+        estimated=pa.bool_(),
+        context_length=_INT,
+        cut_ratio=pa.float64(),
+        retry_round=_INT,
+        error=_TEXT,
+        content=pa.large_string(),
+        reasoning=pa.large_string(),
+    ),
+    bulky=2,
+)
+CHECKS = Table(Check, _schema(digest=_TEXT, draw=_TEXT, gold=_TEXT, outcome=_TEXT, retry_round=_INT))
+VERDICTS = Table(
+    Verdict,
+    _schema(
+        digest=_TEXT,
+        copy=_INT,
+        teacher=_TEXT,
+        number=_INT,
+        status=_TEXT,
+        rule=_TEXT,
+        draw=_TEXT,
+        outcome=_TEXT,
+        error=_TEXT,
+        finish=_TEXT,
+        prompt_tokens=_INT,
+        completion_tokens=_INT,
+        scores=pa.list_(pa.float64()),
+    ),
+)
