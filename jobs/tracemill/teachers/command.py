@@ -1,28 +1,42 @@
 """A teacher behind a command line: the prompt on stdin, the answer on stdout."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from tracemill.core.model import EnvVar
 from tracemill.teachers.base import Asking, Backend, Engine, Setting
+from tracemill.teachers.sampling import Sampling
 
 
 class Command(Backend):
-    """A program that is run once for each rollout."""
+    """A program that is run once for each rollout, in an empty folder."""
 
-    argv: Annotated[list[str], Field(min_length=1, max_length=128)]
-    """The program and its arguments. No shell reads them."""
+    takes_images: ClassVar[bool] = False
+
+    argv: Annotated[list[Annotated[str, Field(pattern=r"^[^\x00]*$")]], Field(min_length=1, max_length=128)]
+    """The program and its arguments. No shell reads them. One that starts with `./` or `../` is a path
+    from the manifest's folder."""
     image: str | None = None
     """On a cluster, the image that holds both the program and tracemill."""
     env: list[EnvVar] = []
-    """The program's whole environment."""
+    """The program's whole environment. It inherits nothing, not even `PATH` or `HOME`."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Copies running at once."""
+    """Copies running at once, 1 by default."""
+    timeout_seconds: Annotated[int, Field(ge=1)] = 600
+    """How long one run may take, 600 by default. Then it is killed, with its process group."""
+
+    def unsupported(self, model: str) -> frozenset[str]:
+        return frozenset({*Sampling.model_fields, "seed"})
+
+    def shareable(self) -> dict[str, Any]:
+        return {"argv": ["YOUR-COMMAND"]}
 
     def describe(self) -> str:
         return "a command-line program"
 
     def connect(self, asking: Asking, setting: Setting) -> AbstractAsyncContextManager[Engine]:
-        raise NotImplementedError
+        from tracemill.teachers.command_engine import open_command_engine
+
+        return open_command_engine(self, asking, setting)
