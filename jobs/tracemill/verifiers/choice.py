@@ -1,15 +1,76 @@
+import json
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
+from tracemill.core.errors import RowError
+from tracemill.core.model import Column
 from tracemill.core.records import Outcome
 from tracemill.verifiers.base import Verifier
+from tracemill.verifiers.notation import cell_text, wording
+from tracemill.verifiers.options import Options
+
+_KEY = re.compile(r"\(?([A-Za-z]|\d{1,9})(?:\.0|[.)])?")
 
 
 class Choice(Verifier):
-    """Compares an answer."""
+    """The answer picks the right option, by its letter, its number or its text."""
 
-    choices: str | None = None
-    first_index: int = 0
+    choices: Column | None = None
+    """The column that lists the options' texts. Without it, only letters and numbers are read."""
+    first_index: Literal[0, 1] | None = None
+    """The number of the first option, in the gold column and in answers. Required if the gold
+    column holds option numbers."""
+    gold_is_text: bool = False
+    """The gold column holds the option's text, even where that looks like a letter or an option's
+    number. Off by default."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.gold, self.choices] if self.choices else [self.gold]
+
+    def check_gold(self, row: Mapping[str, Any]) -> None:
+        self._key(row, self._options(row))
 
     def verify(self, answer: str, row: Mapping[str, Any]) -> Outcome:
-        raise NotImplementedError
+        options = self._options(row)
+        key, picked = self._key(row, options), options.picked(answer)
+        if picked is None:
+            return "no-answer"
+        is_twin = options.texts and options.texts[picked] == options.texts[key]
+        return "correct" if picked == key or is_twin else "wrong"
+
+    def _options(self, row: Mapping[str, Any]) -> Options:
+        cell = row.get(self.choices) if self.choices else None
+        try:
+            listed = json.loads(cell) if cell and isinstance(cell, str) else cell or []
+        except (ValueError, RecursionError):
+            listed = None
+        if not isinstance(listed, list | tuple):
+            raise RowError(f'the column {self.choices} is neither a list nor JSON such as ["Rome", "Bern"]')
+        return Options([wording(str(option)) for option in listed], self.first_index)
+
+    def _key(self, row: Mapping[str, Any], options: Options) -> int:
+        """The position of the right option."""
+        gold = cell_text(row.get(self.gold), self.gold)
+        label = None if self.gold_is_text else _KEY.fullmatch(gold)
+        found = options.with_text(gold)
+        if label and (label[1].isalpha() or self.first_index is not None):
+            found = options.with_label(label[1]) or (found if label[1].isalpha() else set())
+        elif label and int(label[1]) <= options.count:
+            raise RowError(
+                f"the column {self.gold} holds a number: set verify.choice.firstIndex to 0 or 1, "
+                "the number of the first option"
+                + (", or goldIsText if it is an option's text" if found else "")
+            )
+        if found:
+            return min(found)
+        if not options.texts:
+            raise RowError(
+                f"the column {self.gold} holds no option's letter or number: "
+                "if it holds the text, set verify.choice.choices to the column of options"
+            )
+        hint = (
+            "" if self.first_index is None else f", counted from verify.choice.firstIndex {self.first_index}"
+        )
+        raise RowError(f"the column {self.gold} names none of the {options.count} options{hint}")

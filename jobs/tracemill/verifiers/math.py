@@ -1,12 +1,95 @@
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from tracemill.core.errors import RowError
 from tracemill.core.records import Outcome
+from tracemill.verifiers import math_pool
 from tracemill.verifiers.base import Verifier
+from tracemill.verifiers.extraction import LONGEST_STATEMENT
+from tracemill.verifiers.notation import cell_text, tidy, wording
+from tracemill.verifiers.options import Options
+from tracemill.verifiers.quantities import Quantity, final_value, plain_number, quantity
+
+_LETTER = re.compile(r"\(? ?([A-Z]) ?\)?")
+_WORDS = re.compile(r"[^\d\\+*/^=<>(){}|,_-]+")
+_ASSIGNED = re.compile(r"^[A-Za-z](?:_\w|_\{\w+\})? ?= ?")
+_ONE_LETTER_UNIT = re.compile(r"(?<=\d) [mgsJKLNVW]$")
 
 
 class Math(Verifier):
-    """Compares an answer."""
+    """The final answer has the gold one's value. A gold that is a letter is compared as a letter."""
+
+    timeout_seconds: Annotated[float, Field(gt=0, le=600)] = 5
+    """CPU time for comparing one answer; 5 by default. One that needs more is timed out, not wrong."""
+
+    def check_gold(self, row: Mapping[str, Any]) -> None:
+        formula = self._gold(row).formula
+        if (
+            plain_number(_ASSIGNED.sub("", formula))
+            or _LETTER.fullmatch(formula)
+            or _WORDS.fullmatch(formula)
+        ):
+            return
+        if math_pool.compare(formula, None, self.timeout_seconds) == "wrong":
+            raise RowError(f"the column {self.gold} cannot be read as mathematics")
 
     def verify(self, answer: str, row: Mapping[str, Any]) -> Outcome:
-        raise NotImplementedError
+        gold = self._gold(row)
+        if (key := _LETTER.fullmatch(gold.formula)) and (picked := Options().picked(answer)) is not None:
+            return "correct" if picked == ord(key[1]) - ord("A") else "wrong"
+        stated = final_value(answer)
+        if not stated:
+            return "no-answer"
+        given = quantity(stated)
+        # "5 m" is not "5 cm". Longer names are not compared: they have too many spellings.
+        if gold.unit != given.unit and all(re.fullmatch("[a-z]{1,2}", unit) for _, unit in (gold, given)):
+            return "wrong"
+        outcome = self._compare(gold.formula, given.formula)
+        if outcome == "wrong" and (gold.unit == "%") != (given.unit == "%"):
+            return self._compare(_as_share(gold), _as_share(given))
+        return outcome
+
+    def _gold(self, row: Mapping[str, Any]) -> Quantity:
+        text = cell_text(row.get(self.gold), self.gold)
+        if r"\boxed" in text or "####" in text:  # a worked solution
+            text = final_value(text) or ""
+        if len(text) > LONGEST_STATEMENT or not (gold := quantity(tidy(text))).formula:
+            raise RowError(f"the column {self.gold} holds no final answer")
+        return gold
+
+    def _compare(self, gold: str, given: str) -> Outcome:
+        same = _compare_plainly(gold, given)
+        if same is None:
+            return math_pool.compare(gold, given, self.timeout_seconds)
+        return "correct" if same else "wrong"
+
+
+def _compare_plainly(gold: str, given: str) -> bool | None:
+    """None where it takes algebra to tell."""
+    if ("=" in gold) != ("=" in given):
+        plain_gold, plain_given = _ASSIGNED.sub("", gold), _ASSIGNED.sub("", given)
+    else:
+        plain_gold, plain_given = gold, given
+    wanted, got = plain_number(plain_gold), plain_number(_ONE_LETTER_UNIT.sub("", plain_given))
+    if _squeezed(gold) == _squeezed(given):
+        return True
+    if wanted and got:
+        return wanted.equals(got)
+    if _LETTER.fullmatch(gold):
+        return False
+    if _WORDS.fullmatch(gold) and _WORDS.fullmatch(given):  # as products, "listen" would equal "silent"
+        return wording(gold) == wording(given) or (None if len(gold) <= 3 and len(given) <= 3 else False)
+    return None
+
+
+def _squeezed(formula: str) -> str:
+    return re.sub(r"(?<![\d,]) | (?!\d)", "", formula)
+
+
+def _as_share(amount: Quantity) -> str:
+    if amount.unit != "%":
+        return amount.formula
+    return rf"{amount.formula}\times10^{{-2}}"

@@ -1,0 +1,101 @@
+"""Compares two formulas with math-verify. Only a worker process imports this.
+
+`math_verify.parse` is not used: where a formula does not parse, it falls back on a part of it,
+and it hands plain text to Python's `eval`.
+"""
+
+import re
+from fractions import Fraction
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from latex2sympy2_extended.math_normalization import NormalizationConfig
+from math_verify import grader
+from sympy.core.random import seed
+from sympy.parsing import sympy_parser
+
+from tracemill.verifiers.quantities import plain_number
+
+DIGITS = 300  # math-verify takes a difference beyond this place for zero
+
+_NORMALISATION = NormalizationConfig(malformed_operators=True, boxed="none")
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
+_REWRITES = [
+    (r"(?<![\\a-zA-Z])(sqrt|sin|cos|tan|log|ln|exp|pi)(?![a-zA-Z])", r"\\\1"),
+    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
+    (r"(?<![_^])([\d)]) ?(?=\((?:[\d./ ]|\\frac\{\d+\}\{\d+\})+\))", r"\1\\cdot"),  # or 2(3) is read as 2 + 3
+    (r"(?<![\w}])(\d+)_\{?(\d+)\}?", r"\1 b_{\2}"),  # or a numeral's base is ignored
+    (r"<=", r"\\le "),
+    (r">=", r"\\ge "),
+]
+
+
+def prepare() -> None:
+    """Stops sympy from evaluating text, and warms the parser up so that no answer pays for that."""
+    sympy_parser.parse_expr = _numeral
+    is_equal(r"x = \frac{\sqrt{2}}{2} + \sin(y)^2, (1, 2]", r"x = 2^{-1/2} + 1 - \cos^2 y, [1, 2)")
+
+
+def is_readable(formula: str) -> bool:
+    return _parse(formula) is not None
+
+
+def is_equal(gold_text: str, answer_text: str) -> bool:
+    seed(0)
+    gold, answer = _parse(gold_text), _parse(answer_text)
+    if gold is None or answer is None:
+        return False
+    try:
+        if grader.is_equation(answer) and not grader.is_equation(gold):
+            left = grader.take_first_relation(answer).lhs
+            if left.free_symbols and left.is_Add:
+                return False  # 2x + z = 1 does not say that the answer is 1
+            answer = grader.take_last_relation(answer).rhs
+        if grader.is_assignment_relation(gold) and not grader.is_relation(answer):
+            gold = grader.take_last_relation(gold).rhs
+        if _is_finite_number(gold) and _is_finite_number(answer):
+            margin = max(n.margin if (n := plain_number(text)) else 0 for text in (gold_text, answer_text))
+            return _is_same_number(gold.doit(), answer.doit(), margin)
+        return bool(grader.sympy_expr_eq(gold, answer, DIGITS, DIGITS, allow_set_relation_comp=True))
+    except (MemoryError, RecursionError, OverflowError):
+        raise  # undecided, which is not wrong
+    except Exception:  # sympy raises all sorts on things that cannot be compared
+        return False
+
+
+def _numeral(text: str, *_: object, **__: object) -> Any:
+    """Takes the place of sympy's one way from text to `eval`. It also keeps decimals exact."""
+    return sympy.Rational(Fraction(text))
+
+
+def _parse(formula: str) -> Any:
+    if number := plain_number(formula):
+        return sympy.Rational(number.value)
+    for pattern, replacement in _REWRITES:
+        formula = re.sub(pattern, replacement, formula)
+    try:
+        parsed = latex2sympy(
+            formula,
+            is_real=not grader.should_treat_as_complex(formula),
+            normalization_config=_NORMALISATION,
+            conversion_config=_CONVERSION,
+        )
+    except (MemoryError, RecursionError):
+        raise
+    except Exception:  # the parser raises plain Exception
+        return None
+    return parsed
+
+
+def _is_finite_number(value: Any) -> bool:
+    return isinstance(value, sympy.Expr) and value.is_number and not value.has(sympy.oo, -sympy.oo, sympy.zoo)
+
+
+def _is_same_number(gold: Any, answer: Any, margin: Fraction | int) -> bool:
+    """Relative to their size, so that two tiny numbers differ. Rationals are compared exactly."""
+    difference = gold - answer
+    if difference.is_Rational or margin:
+        return bool(abs(difference) <= margin)
+    size = min(abs(gold.evalf()), 1) or 1
+    return bool(abs(difference.evalf(15, maxn=2 * DIGITS)) < size / 10**DIGITS)
