@@ -5,12 +5,20 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from tracemill.core.model import Column, DatasetName, Model, SecretRef
 from tracemill.core.templates import ConditionText, TemplateText
 from tracemill.core.uris import FilesOrHubUri, is_hub
 from tracemill.destinations.base import Published
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("is not a known text encoding") from None
+    return name
 
 
 class Passages(Model):
@@ -43,6 +51,10 @@ class Source(Model):
     """The Hub dataset's branch, tag or commit. It is pinned on first use."""
     token: SecretRef | None = None
     """A Hub token, for a private or gated dataset."""
+    encoding: Annotated[str, Field(max_length=40), AfterValidator(_known_encoding)] | None = None
+    """The text files' encoding, such as `cp1250`. By default it is detected."""
+    sheet: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """The workbook's sheet. By default, the one that has the columns that the manifest names."""
     passages: Passages | None = None
     """Reads PDF, text and Markdown files as documents."""
     where: ConditionText | None = None
@@ -58,6 +70,13 @@ class Source(Model):
         for name in ("config", "revision", "token"):
             if getattr(self, name) is not None and not is_hub(self.uri or ""):
                 raise ValueError(f"{name} applies only to a Hub dataset")
+        for name in ("encoding", "sheet", "passages"):
+            if getattr(self, name) is not None and self.dataset_ref:
+                raise ValueError(f"{name} does not apply to a datasetRef")
+        if self.passages and is_hub(self.uri or ""):
+            raise ValueError("passages applies only to files")
+        if self.split and self.uri and not is_hub(self.uri):
+            raise ValueError("split applies only to a Hub dataset or a datasetRef")
         return self
 
 

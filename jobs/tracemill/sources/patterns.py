@@ -14,8 +14,8 @@ from tracemill.store.place import Missing, Place
 
 _WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\{[^\W\d]\w*\})")
 _REGEXES = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-# Tools leave these beside data: dot files, Spark's markers, Office's locks and macOS's archive folder.
-_LITTER = re.compile(r"(^|/)(\.|~\$|_SUCCESS$|__MACOSX/)")
+# Tools leave these beside data: dot files, Spark's markers, Office's locks, and desktops' own files.
+_LITTER = re.compile(r"(^|/)(\.|~\$|_SUCCESS$|__MACOSX/|Thumbs\.db$|desktop\.ini$|$)")
 
 
 class Match(NamedTuple):
@@ -100,4 +100,11 @@ def _names(folder: str, pattern: str, field: str) -> list[str]:
         names = [path.as_posix() for path in paths if (folder / path).is_file()]
     else:
         names = list(Place(folder, field).list())
-    return sorted(name for name in names if not _LITTER.search(name))
+        # A folder that was made in a cloud console is an empty object.
+        folders = {name.rpartition("/")[0] for name in names}
+        names = [name for name in names if name not in folders]
+    return sorted(name for name in names if not is_litter(name))
+
+
+def is_litter(name: str) -> bool:
+    return bool(_LITTER.search(name))

@@ -1,22 +1,50 @@
 """Reads any source's rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
-import msgspec
-import pyarrow.parquet as pq
-
+from tracemill.core.errors import ManifestError
+from tracemill.core.text import suggestion
+from tracemill.core.uris import is_hub
+from tracemill.destinations.open import open_destination
 from tracemill.sources.base import Reading, Row, Source
+from tracemill.sources.file import SourceFile
+from tracemill.sources.formats import file_rows, reason_to_pass_over
 from tracemill.sources.patterns import matches
 
 
 def read_rows(source: Source, reading: Reading) -> Iterator[Row]:
     """The source's rows as they are stored, in a stable order."""
+    if source.uri is None:
+        return _upstream_rows(source, reading)
+    if is_hub(source.uri):
+        from tracemill.sources.hub import hub_rows
+
+        return hub_rows(source, reading)
+    return _files_rows(source.uri, source, reading)
+
+
+def _files_rows(uri: str, source: Source, reading: Reading) -> Iterator[Row]:
     field = f"{reading.field}.uri"
-    for match in matches(source.uri or "", reading.folder, field):
-        with match.on_disk(field) as path:
-            if match.name.endswith(".parquet"):
-                rows = (row for batch in pq.ParquetFile(path).iter_batches(64) for row in batch.to_pylist())
-            else:
-                rows = (msgspec.json.decode(line) for line in path.read_bytes().splitlines() if line.strip())
-            for number, values in enumerate(rows, 1):
-                yield Row(values | match.columns, match.uri, number)
+    for match in matches(uri, reading.folder, field):
+        own = replace(reading, wanted=reading.wanted.difference(match.columns))
+        file = SourceFile(Path(), match.uri, match.name, source, own)
+        reason = None if match.named else reason_to_pass_over(match.name, source)
+        if reason is None:
+            with match.on_disk(field) as path:
+                yield from file_rows(replace(file, path=path), match.columns)
+        elif reason:
+            file.skip(reason)
+
+
+def _upstream_rows(source: Source, reading: Reading) -> Iterator[Row]:
+    name, field = source.dataset_ref or "", f"{reading.field}.datasetRef"
+    if name not in reading.upstreams:
+        raise ManifestError(f"{field}: there is no dataset {name}{suggestion(name, reading.upstreams)}")
+    published = reading.upstreams[name]
+    reading.revision = published.version
+    destination = open_destination(published.uri, name=name, field=field, token=published.token)
+    for path in destination.data_files(source.split or "train"):
+        # Not the real URI: a model wrote these rows, and they get no folder to read images from.
+        yield from file_rows(SourceFile(path, f"dataset://{name}/{path.name}", path.name, source, reading), {})

@@ -1,0 +1,81 @@
+"""CSV and its relatives. Every cell is text."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from tracemill.core import limits
+from tracemill.sources.decoding import LONGEST_ROW, check_length, open_text
+from tracemill.sources.file import TOO_LONG, Records, SourceFile
+from tracemill.sources.header import SEARCHED_ROWS, find_header, records
+
+_SEPARATORS = ",;\t|"
+_ANY_SEPARATOR = re.compile(f"[{_SEPARATORS}]")
+_NO_SEPARATOR = "\uffff"  # not a character, so no text has it
+_SAMPLE_CHARS = 2**14
+
+
+def read(file: SourceFile) -> Records:
+    csv.field_size_limit(LONGEST_ROW)
+    with open_text(file) as text:
+        lines = iter(lambda: text.readline(LONGEST_ROW), "")
+        head = _head(lines)
+        cells = [_ANY_SEPARATOR.split(line[:_SAMPLE_CHARS].replace('"', "")) for line in head]
+        start, _ = find_header(cells, file.reading.wanted)
+        if head:
+            rows = _rows(file, chain(head[start:], lines), start, _dialect(head[start:]))
+            yield from records(file, rows, "line")
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head = []
+    for line in islice(lines, SEARCHED_ROWS):
+        head.append(line)
+        if len(line) > limits.MIB:
+            break
+    return head
+
+
+def _dialect(lines: list[str]) -> dict[str, Any]:
+    """`lines` begin with the header. Prose is full of commas, so only the header's marks are candidates."""
+    header, sample = lines[0], "".join(lines)[:_SAMPLE_CHARS]
+    marks = [mark for mark in _SEPARATORS if mark in header] or [_NO_SEPARATOR]
+    separator, quoting = marks[0], True
+    if len(marks) > 1 or (separator == "\t" and '"' in sample):
+        from clevercsv import Detector
+
+        if found := Detector().detect(sample, delimiters=marks):
+            separator = found.delimiter or separator
+            # Many programs write tab-separated text with no quoting at all.
+            quoting = separator != "\t" or '"' not in sample or found.quotechar == '"'
+    return {
+        "delimiter": separator,
+        "quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        "skipinitialspace": f"{separator} " in header,
+    }
+
+
+def _rows(
+    file: SourceFile, lines: Iterable[str], skipped: int, dialect: dict[str, Any]
+) -> Iterator[tuple[int, list[str]]]:
+    number, size = skipped + 1, 0
+
+    def bounded() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            check_length(file, line, number)
+            if size > limits.ROW_BYTES:
+                raise file.error(f"{TOO_LONG}, or a quote is never closed", f"line {number}")
+            size += len(line)
+            yield line
+
+    # Unless it is strict, a stray quote swallows the rows after it.
+    reader = csv.reader(bounded(), strict=True, **dialect)
+    try:
+        for cells in reader:
+            yield number, cells
+            number, size = skipped + reader.line_num + 1, 0
+    except csv.Error:
+        raise file.error("a quote is never closed, or is not doubled inside a cell", f"line {number}") from None

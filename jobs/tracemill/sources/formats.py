@@ -1,0 +1,86 @@
+"""Picks a file's reader by its name."""
+
+import importlib
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+from tracemill.sources.base import Row, Source
+from tracemill.sources.file import SourceFile
+from tracemill.sources.patterns import is_litter
+
+# Each reader is a module with a function `read`, imported only when a file needs it.
+_TABLES = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json_rows"),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv", ".txt"), "csv_rows"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet_rows"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx_rows"),
+}
+_DOCUMENTS = {".pdf": "pdf", **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "passages")}
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+
+
+def kind_of(name: str) -> str:
+    path = PurePosixPath(name.lower())
+    return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix
+
+
+def is_table(name: str) -> bool:
+    return kind_of(name) in _TABLES
+
+
+def reason_to_pass_over(name: str, source: Source) -> str | None:
+    """Why a file that merely lies in a named folder or archive is not read. Empty if it goes without saying."""
+    kind = kind_of(name)
+    if source.passages:
+        return None if kind in _DOCUMENTS or kind == ".zip" else "it is not PDF, text or Markdown"
+    if kind in _PICTURES:
+        return ""  # rows point at these
+    return None if (kind in _TABLES and kind != ".txt") or kind == ".zip" else "it is not a table"
+
+
+def file_rows(file: SourceFile, columns: Mapping[str, str]) -> Iterator[Row]:
+    """`columns` are added to every row."""
+    kind = kind_of(file.name)
+    if kind == ".zip":
+        for member in _members(file):
+            yield from file_rows(member, columns)
+        return
+    readers = _DOCUMENTS if file.source.passages else _TABLES
+    if kind not in readers:
+        advice = "set passages to read a document" if kind in _DOCUMENTS else f"use {', '.join(readers)}"
+        raise file.error(f"this kind of file cannot be read; {advice}")
+    reader = importlib.import_module(f"tracemill.sources.{readers[kind]}")
+    number = 0
+    try:
+        for number, values in reader.read(file):
+            values.update(columns)
+            yield Row(values, file.uri, number)
+    except OSError as error:
+        raise file.error(error.strerror or "it cannot be read") from None
+    if not number:
+        file.skip("it has no text" if file.source.passages else "it has no rows")
+
+
+def _members(file: SourceFile) -> Iterator[SourceFile]:
+    try:
+        with zipfile.ZipFile(file.path) as archive, TemporaryDirectory(prefix="tracemill-") as scratch:
+            file.check_archive(archive.infolist())
+            for name in sorted(name for name in archive.namelist() if not is_litter(name)):
+                # The URI keeps the archive's folder as the one that rows' images may lie in.
+                uri = f"{file.uri}:{name.replace('/', ':')}"
+                member = replace(file, path=Path(scratch, "member"), uri=uri, name=f"{file.name}/{name}")
+                nested = "it is an archive in an archive" if kind_of(name) == ".zip" else None
+                if (reason := nested or reason_to_pass_over(name, file.source)) is None:
+                    with archive.open(name) as packed, member.path.open("wb") as copy:
+                        shutil.copyfileobj(packed, copy)
+                    yield member
+                elif reason:
+                    member.skip(reason)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError):
+        raise file.error("it is damaged, has a password or is not a zip archive") from None
