@@ -1,28 +1,60 @@
 """Settings of the Jobs' pods. One machine ignores them, and none changes a row."""
 
-from typing import Any
+from typing import Annotated, Any, Self
 
-from tracemill.core.model import Model
+from pydantic import Field
+
+from tracemill.core.model import DatasetName, EnvVar, Model
+
+
+class Volume(Model):
+    """A PersistentVolumeClaim, for files, models or storage that are not in a bucket."""
+
+    claim: DatasetName
+    """The claim's name. Jobs on several nodes need one that allows it."""
+    path: Annotated[str, Field(pattern=r"^/[^:]+$", max_length=1024)]
+    """Where it is mounted."""
+    read_only: bool = False
+    """Mounts it read-only."""
 
 
 class Pod(Model):
-    """Where and how Jobs run on a cluster. The chart's values give the defaults."""
+    """Where and how Jobs run on a cluster. The chart's values give the defaults. Labels, annotations and
+    `env` add to those; any other field replaces its default."""
 
     image: str | None = None
     """The tracemill image, for one that adds plugins."""
-    service_account_name: str | None = None
+    image_pull_secrets: Annotated[list[DatasetName], Field(max_length=16)] = []
+    """The names of Secrets for private registries."""
+    service_account_name: DatasetName | None = None
     """The service account, as for Workload Identity."""
     labels: dict[str, str] = {}
     """Labels for the Jobs and their pods, such as a Kueue queue."""
     annotations: dict[str, str] = {}
     """Annotations for the Jobs and their pods."""
+    env: Annotated[list[EnvVar], Field(max_length=64)] = []
+    """Environment variables for the tracemill container, such as a proxy."""
+    volumes: Annotated[list[Volume], Field(max_length=16)] = []
+    """Claims to mount in every container."""
     node_selector: dict[str, str] = {}
-    """As in a pod."""
+    """As in a pod. An accelerator adds its own."""
     tolerations: list[dict[str, Any]] = []
-    """As in a pod."""
+    """As in a pod. An accelerator adds its own."""
     affinity: dict[str, Any] | None = None
     """As in a pod."""
-    priority_class_name: str | None = None
+    priority_class_name: DatasetName | None = None
     """As in a pod."""
     resources: dict[str, Any] | None = None
     """The tracemill container's requests and limits."""
+
+    def under(self, other: "Pod | None") -> Self:
+        """These settings, with the other's laid over them."""
+        if other is None:
+            return self
+        stated = {name: value for name in other.model_fields_set if (value := getattr(other, name)) is not None}
+        added = {
+            "labels": self.labels | other.labels,
+            "annotations": self.annotations | other.annotations,
+            "env": self.env + other.env,
+        }
+        return self.model_copy(update=stated | added)

@@ -1,12 +1,32 @@
 """A teacher on vLLM: a sidecar on a cluster, a child process on one machine."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from tracemill.core.model import EnvVar, SecretRef
+from tracemill.teachers.accelerators import ACCELERATORS, Accelerator, check_accelerator
 from tracemill.teachers.base import Asking, Backend, Engine, Setting
+from tracemill.teachers.providers import PROVIDERS
+
+# Above the 256 sequences that a replica usually runs at once, so that its queue is never empty.
+_REQUESTS_PER_REPLICA = 320
+
+_OWN_FLAGS = {
+    **dict.fromkeys(("--model", "--served-model-name"), "set the teacher's model"),
+    "--revision": "set the teacher's revision",
+    "--dtype": "set dtype",
+    "--max-model-len": "set maxModelLen",
+    **dict.fromkeys(("--tensor-parallel-size", "-tp", "--data-parallel-size", "-dp"), "set tensorParallel"),
+    "--seed": "each start gets a fresh seed, or restarts would repeat one another",
+    **dict.fromkeys(("--host", "--port", "--uds", "--api-key"), "tracemill must be able to reach the server"),
+    **dict.fromkeys(("--enable-log-requests", "--enable-log-outputs"), "it would write rows' text to the log"),
+}
+
+AcceleratorName = Annotated[
+    str, AfterValidator(check_accelerator), Field(json_schema_extra={"examples": list(ACCELERATORS)})
+]
 
 
 class Vllm(Backend):
@@ -14,34 +34,66 @@ class Vllm(Backend):
 
     holds_weights: ClassVar[bool] = True
 
-    accelerator: str | None = None
-    """The hardware of one pod, such as `v6e-8` or `nvidia-h100-80gb`."""
-    tensor_parallel: Annotated[int, Field(ge=1, le=8)] | None = None
-    """Devices for each copy of the model. The rest of the pod's devices run more copies."""
+    accelerator: AcceleratorName | None = None
+    """The hardware of one pod: a single TPU host such as `v6e-8`, a GPU type as GKE names it, such as
+    `nvidia-h100-80gb`, or `nvidia-gpu` for any. Name a TPU on one machine too: its sampler lacks settings."""
+    gpus: Annotated[int, Field(ge=1, le=16)] | None = None
+    """GPUs for each pod. The default is `tensorParallel`."""
+    tensor_parallel: Annotated[int, Field(ge=1, le=16)] | None = None
+    """Devices for each copy of the model. The rest of the pod's devices run more copies.
+    The default is one chip, which on Ironwood is two devices."""
     pods: Annotated[int, Field(ge=1, le=1024)] = 1
-    """How many pods share the prompts."""
+    """On a cluster, how many pods share the prompts. It can change during a run."""
     spot: bool = False
-    """Runs on spot nodes."""
-    dtype: str | None = None
+    """Runs on GKE's spot nodes."""
+    dtype: Annotated[str, Field(pattern=r"^[a-z0-9]+$", max_length=16)] | None = None
     """vLLM's `--dtype`."""
     max_model_len: Annotated[int, Field(ge=1)] | None = None
     """The context length. Raising it draws again what the old one refused or cut short."""
     image: str | None = None
-    """The vLLM image."""
-    args: list[str] = []
-    """More arguments for `vllm serve`."""
-    env: list[EnvVar] = []
-    """The server's environment."""
+    """On a cluster, the vLLM image. The default is the official one for the accelerator."""
+    args: Annotated[list[Annotated[str, Field(pattern=r"^[^\x00]*$")]], Field(max_length=128)] = []
+    """More arguments for `vllm serve`. Changing them draws nothing anew; a new `seed` does."""
+    env: Annotated[list[EnvVar], Field(max_length=64)] = []
+    """More environment variables for the server."""
     token: SecretRef | None = None
     """A Hub token, for a private or gated model."""
     cache: dict[str, Any] | None = None
-    """A volume source for the weights and the compile cache."""
+    """On a cluster, a volume source such as `persistentVolumeClaim`, for the weights and the compile
+    cache. It is mounted at `/cache`. By default each pod downloads and compiles anew."""
     resources: dict[str, Any] | None = None
-    """The server's requests and limits, beside the accelerator."""
+    """On a cluster, the server's requests and limits, beside the accelerator."""
+    run_as_root: bool | None = None
+    """On a cluster, whether the server runs as root, which the `restricted` Pod Security level forbids.
+    By default it does on a TPU only."""
     concurrency: Annotated[int, Field(ge=1, le=16384)] | None = None
-    """Requests in flight for each pod."""
+    """Requests in flight for each pod. The default is 320 for each copy of the model."""
     startup_seconds: Annotated[int, Field(ge=1)] = 1800
-    """How long the server may take to start."""
+    """How long the server may take to start or restart, 1800 by default. Then the hardware is freed."""
+
+    @property
+    def hardware(self) -> Accelerator | None:
+        return ACCELERATORS[self.accelerator] if self.accelerator else None
+
+    @property
+    def on_tpu(self) -> bool:
+        return bool(self.hardware and self.hardware.is_tpu)
+
+    @property
+    def chips(self) -> int:
+        return (self.hardware and self.hardware.chips) or self.gpus or self.tensor_parallel or 1
+
+    @property
+    def replicas(self) -> int:
+        return self._devices // self._devices_per_replica
+
+    @property
+    def requests_in_flight(self) -> int:
+        return self.concurrency or _REQUESTS_PER_REPLICA * self.replicas
+
+    @property
+    def provider_name(self) -> str:
+        return "vllm-tpu" if self.on_tpu else "vllm"
 
     @property
     def context_length(self) -> int | None:
@@ -55,8 +107,70 @@ class Vllm(Backend):
     def hub_token(self) -> SecretRef | None:
         return self.token
 
+    def unsupported(self, model: str) -> frozenset[str]:
+        return PROVIDERS[self.provider_name].unsupported
+
+    def shareable(self) -> dict[str, Any]:
+        public = ("accelerator", "gpus", "tensorParallel", "pods", "spot", "dtype", "maxModelLen")
+        return {name: value for name, value in self.written().items() if name in public}
+
     def describe(self) -> str:
-        return "vLLM"
+        if not self.hardware:
+            return "vLLM"
+        return f"vLLM on {self.chips} × {self.hardware.title}"
+
+    def serve_arguments(self, model: str, revision: str | None) -> list[str]:
+        """What follows `vllm serve`, but for the address and the seed."""
+        pinned = None if model.startswith(("/", ".")) else revision
+        flags = {
+            "--revision": pinned,
+            "--tokenizer-revision": None if "--tokenizer" in map(_flag, self.args) else pinned,
+            "--data-parallel-size": self.replicas,
+            "--tensor-parallel-size": self._devices_per_replica,
+            "--dtype": self.dtype,
+            "--max-model-len": self.max_model_len,
+        }
+        given = [str(part) for flag, value in flags.items() if value for part in (flag, value)]
+        return [model, *given, "--disable-uvicorn-access-log", *self.args]
+
+    def serve_environment(self) -> list[EnvVar]:
+        plain = {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENGINE_READY_TIMEOUT_S": str(self.startup_seconds)}
+        if self.on_tpu and self.replicas > 1:
+            plain["TPU_MULTIPROCESS_DP"] = "1"
+        variables = [EnvVar(name=name, value=value) for name, value in plain.items()]
+        if self.token:
+            variables.append(EnvVar.model_validate({"name": "HF_TOKEN", "valueFrom": self.token}))
+        return list({variable.name: variable for variable in [*variables, *self.env]}.values())
 
     def connect(self, asking: Asking, setting: Setting) -> AbstractAsyncContextManager[Engine]:
-        raise NotImplementedError
+        from tracemill.teachers.vllm_server import open_vllm_engine
+
+        return open_vllm_engine(self, asking, setting)
+
+    @property
+    def _devices(self) -> int:
+        return self.chips * (self.hardware.devices_per_chip if self.hardware else 1)
+
+    @property
+    def _devices_per_replica(self) -> int:
+        return self.tensor_parallel or self._devices // self.chips
+
+    @field_validator("args")
+    @classmethod
+    def _check_args(cls, args: list[str]) -> list[str]:
+        for flag in map(_flag, args):
+            if flag in _OWN_FLAGS:
+                raise ValueError(f"may not hold {flag}: {_OWN_FLAGS[flag]}")
+        return args
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.gpus and self.on_tpu:
+            raise ValueError("gpus does not apply to a TPU, where a pod takes the whole host")
+        if self._devices % self._devices_per_replica:
+            raise ValueError(f"tensorParallel must divide the pod's {self._devices} devices")
+        return self
+
+
+def _flag(argument: str) -> str:
+    return argument.partition("=")[0].replace("_", "-")
