@@ -1,4 +1,4 @@
-"""Reads what the Xet client uploads: xorbs, which are runs of chunks, and shards, which make files of them."""
+"""Reads what the Xet client uploads: xorbs, which hold chunks, and shards, which make files of them."""
 
 import struct
 

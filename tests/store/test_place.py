@@ -1,0 +1,324 @@
+import errno
+import hashlib
+import os
+import pickle
+import random
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from socketserver import BaseRequestHandler
+
+import pytest
+
+from support.minio import Minio, needs_minio
+from tracemill.core.errors import ManifestError, TemporaryError
+from tracemill.store import bucket
+from tracemill.store.place import Missing, Place
+
+LARGE = random.Random(0).randbytes(12 * 2**20)  # goes to a bucket in three parts
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as minio:
+        yield minio
+
+
+@pytest.fixture
+def minio(server, monkeypatch):
+    server.use(monkeypatch)
+    return server
+
+
+@pytest.fixture(params=["folder", pytest.param("bucket", marks=needs_minio)])
+def root(request, tmp_path):
+    if request.param == "folder":
+        return str(tmp_path / "root")
+    return request.getfixturevalue("minio").make_bucket()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setitem(bucket.RETRIES, "max_retries", 0)
+
+
+def test_objects_come_back_as_they_were_put(root, tmp_path):
+    place = Place(f"{root}/store/")
+    (tmp_path / "large").write_bytes(LARGE)
+    place.put("b/large", tmp_path / "large")
+    place.put("a", b"old")
+    place.put("a", b"")
+    place.download("b/large", tmp_path / "copy")
+    assert list(place.list().items()) == [("a", 0), ("b/large", len(LARGE))]
+    assert (place.get("a"), place.size("b/large")) == (b"", len(LARGE))
+    assert (tmp_path / "copy").read_bytes() == LARGE
+    assert place.sha256("b/large") == hashlib.sha256(LARGE).hexdigest()
+    assert pickle.loads(pickle.dumps(place)).get("b/large") == LARGE
+
+
+def test_a_listing_stays_in_its_folder(root):
+    for path in ("store/a/1", "store/ab/2", "store2/a/3"):
+        Place(root).put(path, b"x")
+    assert Place(f"{root}/store").list("a") == Place(f"{root}/store").list("a/") == {"a/1": 1}
+    assert Place(f"{root}/store").list("none") == Place(f"{root}/none").list() == {}
+
+
+def test_what_is_not_there_is_missing(root):
+    place = Place(root)
+    place.put("folder/a", b"x")
+    assert place.find("none") is place.find("folder") is place.find("folder/a/b") is None
+    for step in (place.get, place.size, place.sha256, lambda path: place.move(path, "b")):
+        with pytest.raises(Missing, match=r"storage\.uri: .*/none does not exist"):
+            step("none")
+    place.delete(["none", "folder/a"])
+    assert place.list() == {}
+
+
+def test_a_move_replaces_its_target(root):
+    place = Place(root)
+    place.put("a", b"new")
+    place.put("in/b", b"older")
+    place.move("a", "in/b")
+    assert place.list() == {"in/b": 3}
+
+
+@pytest.mark.parametrize("name", ["a b", "50%", "a%20b", "run#1", "why?", "a+b&c=d", "[1]*", "ශ්‍රී", "数据"])
+def test_names_are_taken_literally(root, name):
+    place = Place(f"{root}/{name}")
+    assert place.create("first", b"x")
+    place.move("first", name)
+    assert place.list() == {name: 1}
+    assert Place(root).list() == {f"{name}/{name}": 1}
+    assert place.get(name) == b"x"
+    place.delete([name])
+    assert Place(root).list() == {}
+
+
+@pytest.mark.parametrize("path", ["../beside", "a/../../beside", "{root}/beside"])
+def test_a_path_cannot_leave_its_place(tmp_path, path):
+    (tmp_path / "beside").write_bytes(b"mine")
+    place, path = Place(str(tmp_path / "store")), path.format(root=tmp_path)
+    place.put("a/b", b"x")
+    for step in (place.get, lambda path: place.delete([path]), lambda path: place.move("a/b", path)):
+        with pytest.raises(ManifestError, match="lies outside"):
+            step(path)
+    assert (tmp_path / "beside").read_bytes() == b"mine"
+
+
+def test_one_of_many_creators_wins(root):
+    place = Place(root)
+    with ThreadPoolExecutor(8) as pool:
+        for name in "abcde":
+            won = list(pool.map(place.create, [name] * 8, [bytes([n]) for n in range(8)]))
+            assert won.count(True) == 1
+            assert place.get(name) == bytes([won.index(True)])
+
+
+def test_a_check_leaves_nothing(root, tmp_path):
+    Place(f"{root}/new").check_writable()
+    assert Place(root).list() == {}
+    assert list(tmp_path.iterdir()) == []
+
+
+class TestFolder:
+    @pytest.mark.parametrize("method", ["put", "create"])
+    def test_content_is_synced_before_it_has_its_name_and_the_name_after(self, tmp_path, monkeypatch, method):
+        target, synced = tmp_path / "new/a", []
+        monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, target.exists())))
+        getattr(Place(str(tmp_path)), method)("new/a", b"x")
+        steps = [(tmp_path, False), (target, False), (target.parent, True)]
+        assert synced == [(path.stat().st_ino, named) for path, named in steps]
+
+    def test_a_full_disk_leaves_the_old_object(self, tmp_path, monkeypatch):
+        def full(_):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        place = Place(str(tmp_path))
+        place.put("a", b"old")
+        monkeypatch.setattr(os, "fsync", full)
+        for step in (lambda: place.put("a", b"new"), lambda: place.create("b", b"new"), place.check_writable):
+            with pytest.raises(TemporaryError, match="disk is full"):
+                step()
+        assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
+
+    @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+    def test_a_download_to_a_full_disk_says_so(self, tmp_path):
+        Place(str(tmp_path)).put("a", b"x")
+        with pytest.raises(TemporaryError, match="disk is full"):
+            Place(str(tmp_path)).download("a", Path("/dev/full"))
+
+    def test_what_a_killed_writer_left_is_not_listed_and_is_tidied(self, tmp_path):
+        (tmp_path / "in").mkdir()
+        (tmp_path / "in/.tracemill-partial-0f3a").write_bytes(b"half")
+        assert Place(str(tmp_path)).list() == {}
+        Place(str(tmp_path)).tidy("in")
+        assert list(tmp_path.iterdir()) == []
+
+    def test_links_are_followed_but_not_in_a_circle(self, tmp_path):
+        place = Place(str(tmp_path))
+        place.put("real/a", b"x")
+        for name, target in {"link": "real", "real/up": "..", "broken": "none"}.items():
+            (tmp_path / name).symlink_to(target)
+        assert place.list() == {"link/a": 1, "real/a": 1}
+
+    def test_a_file_in_the_folders_place_is_named(self, tmp_path):
+        (tmp_path / "out").write_text("mine")
+        place = Place(str(tmp_path / "out"), "publish.uri")
+        for step in (place.list, place.check_writable, lambda: place.create("in/a", b"x")):
+            with pytest.raises(ManifestError, match=r"publish\.uri: .*/out.*: Not a directory"):
+                step()
+
+
+class TestMinio:
+    pytestmark = needs_minio
+
+    def steps(self, place):
+        return [place.list, place.check_writable, lambda: place.find("a"), lambda: place.put("a", b"x")]
+
+    @pytest.mark.parametrize("variable", ["AWS_ENDPOINT", "AWS_ENDPOINT_URL"])
+    def test_an_http_endpoint_and_keys_are_enough(self, minio, monkeypatch, variable):
+        for name in ("AWS_ENDPOINT_URL", "AWS_ALLOW_HTTP", "AWS_REGION"):
+            monkeypatch.delenv(name)
+        monkeypatch.setenv(variable, minio.url)
+        place = Place(minio.make_bucket())
+        assert place.create("a", b"x")
+        assert place.get("a") == b"x"
+
+    @pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
+    def test_a_wrong_key_is_refused_and_not_shown(self, minio, monkeypatch, variable):
+        monkeypatch.setenv(variable, "not-the-right-one")
+        for step in self.steps(Place(minio.make_bucket())):
+            with pytest.raises(ManifestError, match=r"^storage\.uri: s3://\S+ access was refused; [a-z ]+$"):
+                step()
+
+    def test_a_missing_bucket_is_not_taken_for_an_empty_one(self, minio):
+        for step in self.steps(Place("s3://no-such-bucket/store")):
+            with pytest.raises(ManifestError, match="the bucket does not exist"):
+                step()
+
+    def test_a_stopped_server_is_a_passing_fault(self, minio, impatient):
+        place = Place(minio.make_bucket())
+        minio.stop()
+        try:
+            for step in self.steps(place):
+                with pytest.raises(TemporaryError, match=rf"^storage\.uri: .*{minio.port}.*$"):
+                    step()
+        finally:
+            minio.start()
+
+    @pytest.mark.parametrize(("method", "cut"), [("put", 1), ("put", 7), ("create", 1), ("get", 7)])
+    def test_a_transfer_outlasts_a_restart(self, minio, monkeypatch, method, cut):
+        uri = minio.make_bucket()
+        direct = Place(uri)
+        if method == "get":
+            direct.put("a", LARGE)
+        with relay(minio, restart_after=cut * 2**20) as (url, restarted):
+            monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+            if method == "get":
+                assert Place(uri).get("a") == LARGE
+            else:
+                getattr(Place(uri), method)("a", LARGE)
+        assert restarted.is_set()
+        assert direct.list() == {"a": len(LARGE)}
+        assert direct.get("a") == LARGE
+
+
+@contextmanager
+def relay(minio, restart_after):
+    """Passes connections on to MinIO, and restarts it once so many bytes have gone by."""
+    passed, lock, restarted = [0], threading.Lock(), threading.Event()
+
+    def pump(source, sink):
+        with suppress(OSError):
+            while chunk := source.recv(2**16):
+                with lock:
+                    passed[0] += len(chunk)
+                    if passed[0] > restart_after and not restarted.is_set():
+                        restarted.set()
+                        minio.restart()
+                        break
+                sink.sendall(chunk)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    class Handler(BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError), socket.create_connection((minio.host, minio.port)) as far:
+                threading.Thread(target=pump, args=(far, self.request), daemon=True).start()
+                pump(self.request, far)
+
+    with serving(Handler) as url:
+        yield url, restarted
+
+
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def answering(status, code):
+    class Handler(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(f'<?xml version="1.0"?><Error><Code>{code}</Code>s3cr3t</Error>'.encode())
+
+    return serving(Handler)
+
+
+CLOUDS = {
+    "s3": {"AWS_ENDPOINT_URL": "{}", "AWS_ACCESS_KEY_ID": "s3cr3t", "AWS_SECRET_ACCESS_KEY": "s3cr3t"},
+    "s3 without keys": {"AWS_ENDPOINT_URL": "{}", "AWS_METADATA_ENDPOINT": "{}"},
+    "gs": {"GOOGLE_BASE_URL": "{}", "GOOGLE_BEARER_TOKEN": "s3cr3t"},
+    "az": {
+        "AZURE_STORAGE_ENDPOINT": "{}",
+        "AZURE_STORAGE_ACCOUNT_NAME": "account",
+        "AZURE_STORAGE_SAS_TOKEN": "sv=2024-11-04&sig=s3cr3t",
+    },
+}
+
+
+@pytest.fixture
+def no_cloud(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    ("cloud", "status", "code", "kind", "words"),
+    [
+        ("s3", 507, "XMinioStorageFull", TemporaryError, "the storage server is full"),
+        ("s3", 503, "SlowDown", TemporaryError, "503 Service Unavailable: SlowDown"),
+        ("s3", 301, "PermanentRedirect", ManifestError, "set AWS_REGION"),
+        ("s3", 400, "ExpiredToken", ManifestError, "ExpiredToken"),
+        ("s3", 501, "NotImplemented", ManifestError, "conditional writes"),
+        ("s3 without keys", 404, "", TemporaryError, "the environment has no credentials"),
+        ("gs", 403, "AccessDenied", ManifestError, "access was refused"),
+        ("gs", 404, "NoSuchBucket", ManifestError, "the bucket does not exist"),
+        ("az", 404, "ContainerNotFound", ManifestError, "the bucket does not exist"),
+        ("az", 500, "InternalError", TemporaryError, "InternalError"),
+    ],
+)
+def test_a_refusal_is_explained(no_cloud, impatient, monkeypatch, cloud, status, code, kind, words):
+    with answering(status, code) as url:
+        for name, value in CLOUDS[cloud].items():
+            monkeypatch.setenv(name, value.format(url))
+        with pytest.raises(kind, match=words) as caught:
+            Place(f"{cloud[:2]}://bucket/store").create("a", b"x")
+    assert "s3cr3t" not in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("uri", "words"), [("az://container/store", "Account"), ("s3:///store", "s3://")])
+def test_an_incomplete_address_needs_a_person(no_cloud, uri, words):
+    with pytest.raises(ManifestError, match=words):
+        Place(uri)
