@@ -7,7 +7,7 @@ from tracemill.core.errors import RowError
 from tracemill.core.model import Column
 from tracemill.core.records import Outcome
 from tracemill.verifiers.base import Verifier
-from tracemill.verifiers.notation import cell_text, wording
+from tracemill.verifiers.notation import cell_text
 from tracemill.verifiers.options import Options
 
 _KEY = re.compile(r"\(?([A-Za-z]|\d{1,9})(?:\.0|[.)])?")
@@ -37,8 +37,7 @@ class Choice(Verifier):
         key, picked = self._key(row, options), options.picked(answer)
         if picked is None:
             return "no-answer"
-        is_twin = options.texts and options.texts[picked] == options.texts[key]
-        return "correct" if picked == key or is_twin else "wrong"
+        return "correct" if picked == key else "wrong"
 
     def _options(self, row: Mapping[str, Any]) -> Options:
         cell = row.get(self.choices) if self.choices else None
@@ -46,25 +45,32 @@ class Choice(Verifier):
             listed = json.loads(cell) if cell and isinstance(cell, str) else cell or []
         except (ValueError, RecursionError):
             listed = None
+        if isinstance(listed, dict):  # as ARC and its like have them on the Hub
+            listed = listed.get("text")
         if not isinstance(listed, list | tuple):
             raise RowError(f'the column {self.choices} is neither a list nor JSON such as ["Rome", "Bern"]')
-        return Options([wording(str(option)) for option in listed], self.first_index)
+        return Options([str(option).strip() for option in listed], self.first_index)
 
     def _key(self, row: Mapping[str, Any], options: Options) -> int:
         """The position of the right option."""
         gold = cell_text(row.get(self.gold), self.gold)
         label = None if self.gold_is_text else _KEY.fullmatch(gold)
-        found = options.with_text(gold)
-        if label and (label[1].isalpha() or self.first_index is not None):
-            found = options.with_label(label[1]) or (found if label[1].isalpha() else set())
+        if label and label[1].isalpha():
+            found = options.with_label(label[1]) or options.with_text(gold)
+        elif label and self.first_index is not None:
+            found = options.with_label(label[1])
         elif label and int(label[1]) <= options.count:
             raise RowError(
                 f"the column {self.gold} holds a number: set verify.choice.firstIndex to 0 or 1, "
                 "the number of the first option"
-                + (", or goldIsText if it is an option's text" if found else "")
+                + (", or goldIsText if it is an option's text" if options.with_text(gold) else "")
             )
+        else:
+            found = options.with_text(gold)
+        if len(found) > 1:
+            raise RowError(f"the column {self.gold} fits several options")
         if found:
-            return min(found)
+            return found.pop()
         if not options.texts:
             raise RowError(
                 f"the column {self.gold} holds no option's letter or number: "

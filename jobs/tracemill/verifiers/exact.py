@@ -21,7 +21,8 @@ class Exact(Verifier):
             return "correct"
         if not found:
             return "no-answer"
-        return "correct" if wording(found[0].text) in accepted else "wrong"
+        readings = filter(None, [found[0].text, found[0].line])
+        return "correct" if accepted.intersection(map(wording, readings)) else "wrong"
 
     def _accepted(self, row: Mapping[str, Any]) -> set[str]:
         cell = row.get(self.gold)

@@ -14,6 +14,8 @@ from tracemill.verifiers.options import Options
 from tracemill.verifiers.quantities import Quantity, final_value, plain_number, quantity
 
 _LETTER = re.compile(r"\(? ?([A-Z]) ?\)?")
+_LETTERS = re.compile(r"[A-H](?:(?:, ?| and )?[A-H])*")  # the key of a question with several right options
+_TIME = re.compile(r"\d\d?:[0-5]\d")
 _WORDS = re.compile(r"[^\d\\+*/^=<>(){}|,_-]+")
 _ASSIGNED = re.compile(r"^[A-Za-z](?:_\w|_\{\w+\})? ?= ?")
 _ONE_LETTER_UNIT = re.compile(r"(?<=\d) [mgsJKLNVW]$")
@@ -44,8 +46,7 @@ class Math(Verifier):
         if not stated:
             return "no-answer"
         given = quantity(stated)
-        # "5 m" is not "5 cm". Longer names are not compared: they have too many spellings.
-        if gold.unit != given.unit and all(re.fullmatch("[a-z]{1,2}", unit) for _, unit in (gold, given)):
+        if gold.symbol and given.symbol and gold.symbol != given.symbol:  # 5 m is not 5 cm
             return "wrong"
         outcome = self._compare(gold.formula, given.formula)
         if outcome == "wrong" and (gold.unit == "%") != (given.unit == "%"):
@@ -78,10 +79,13 @@ def _compare_plainly(gold: str, given: str) -> bool | None:
         return True
     if wanted and got:
         return wanted.equals(got)
-    if _LETTER.fullmatch(gold):
+    if _LETTER.fullmatch(gold) or (_TIME.fullmatch(gold) and _TIME.fullmatch(given)):  # 3:30 is not 4:40
         return False
+    if _LETTERS.fullmatch(gold) and _LETTERS.fullmatch(given):
+        return sorted(re.findall("[A-H]", gold)) == sorted(re.findall("[A-H]", given))
     if _WORDS.fullmatch(gold) and _WORDS.fullmatch(given):  # as products, "listen" would equal "silent"
-        return wording(gold) == wording(given) or (None if len(gold) <= 3 and len(given) <= 3 else False)
+        is_product = len(gold) <= 3 and len(given) <= 3 and not re.search("[eiou]", gold)
+        return wording(gold) == wording(given) or (None if is_product else False)
     return None
 
 

@@ -1,17 +1,19 @@
 """Runs comparisons in worker processes, because nothing can stop sympy inside a thread.
 
-They are plain subprocesses, which any thread and any multiprocessing worker may start.
+They are plain subprocesses, which any thread and any spawned process may start.
 """
 
 import atexit
 import json
+import multiprocessing
 import os
 import select
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from queue import LifoQueue
+from threading import Lock
 
 from tracemill.core.errors import TemporaryError
 from tracemill.core.records import Outcome
@@ -51,7 +53,7 @@ class _Worker:
                 self._process.stdin.write(json.dumps([gold, answer, seconds]).encode() + b"\n")
                 reply = self._read(PATIENCE_SECONDS + 10 * seconds)
         finally:
-            if not reply:  # a late reply must never be taken for the next one
+            if reply not in ("correct", "wrong"):  # a late reply must never be taken for the next one
                 self._process.kill()
                 self._process.wait()
         return "correct" if reply == "correct" else "wrong" if reply == "wrong" else "timed-out"
@@ -73,20 +75,23 @@ _idle: LifoQueue[_Worker | None] = LifoQueue()
 _cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 for _ in range(min(_cores, MOST_WORKERS)):
     _idle.put(None)
+_one_at_a_time = Lock()
 
 
 @lru_cache(maxsize=4096)  # a prompt's rollouts tend to give the same answer
 def compare(gold: str, answer: str | None, seconds: float) -> Outcome:
     """With no answer, "correct" means that the gold can be read."""
-    worker = _idle.get()
-    try:
-        if worker and not worker.alive:
-            worker.stop()
-            worker = None
-        worker = worker or _Worker()
-        return worker.compare(gold, answer, seconds)
-    finally:
-        _idle.put(worker)
+    # Filter runs a process on every core, and one worker each is enough to keep them all busy.
+    with _one_at_a_time if multiprocessing.parent_process() else nullcontext():
+        worker = _idle.get()
+        try:
+            if worker and not worker.alive:
+                worker.stop()
+                worker = None
+            worker = worker or _Worker()
+            return worker.compare(gold, answer, seconds)
+        finally:
+            _idle.put(worker)
 
 
 @atexit.register

@@ -8,18 +8,19 @@ from tracemill.core.text import normalised
 
 TEXT = r"\\(?:text(?:rm|bf|it|normal)?|math(?:rm|bf|it)|mbox) ?\{([^{}]*)\}"
 
+_MARKS = " \"'“”‘’«»*_,;:?¿¡"
 _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]+")
-_SIGNS = {
+_SIGNS = str.maketrans({
     "−": "-", "–": "-", "⁄": "/", "×": r"\times ", "·": r"\cdot ", "÷": r"\div ", "±": r"\pm ", "π": r"\pi ",
     "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∪": r"\cup ", "°": r"^\circ ",
-}  # fmt: skip
+})  # fmt: skip
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\\\\(?=[a-z]{3})", r"\\"),  # as JSON escapes a command
         (r"(?<=[\w)])\*\*(?=[-\d(])(?!.*\*\*)", "^"),
         (r"\*\*|`|\\?\$|(?<!\\)\\[][()!]|\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-z])", ""),
-        (r"(?<!\\)\\[ ,;:]|\\q?quad|~", " "),
+        (r"(?<!\\)\\[ ,;:]|\\q?quad|(?<=[\w{}])~", " "),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\mathrm ?\{ ?([eid]) ?\}", r" \1"),
         (r"√ ?([\d.]+|\w|\([^()]*\)|\{[^{}]*\})", r"\\sqrt{\1}"),
@@ -34,7 +35,7 @@ def tidy(text: str) -> str:
     """Without delimiters, emphasis, spacing commands or a full stop."""
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)  # or 1½ would become 11/2
-    text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SIGNS))
+    text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text.lstrip(' "“').rstrip(' "”.,;。')
@@ -48,8 +49,9 @@ def unwrapped(text: str) -> str:
 def wording(text: str) -> str:
     """What is left to compare when markup, case and surrounding punctuation do not count."""
     plain = normalised(unwrapped(tidy(text)))
-    # Signs and a decimal point carry meaning: -5, .5 and C++ are not 5 and C.
-    return plain.strip(" \"'“”‘’«»*_,;:!?¿¡()[]").rstrip(".।෴\"'”’)") or plain
+    # Signs, a decimal point and an interval's brackets carry meaning: -5, .5, 5! and C++ are not 5 and C.
+    marks = _MARKS + ("" if "," in plain else "()[]") + ("" if re.search(r"\d!", plain) else "!")
+    return plain.lstrip(marks).rstrip(marks + ".।෴") or plain
 
 
 def cell_text(cell: object, column: str) -> str:

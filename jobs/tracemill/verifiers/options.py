@@ -1,11 +1,13 @@
 """Reads which option of a multiple-choice question a reply picks."""
 
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from string import ascii_uppercase
 
-from tracemill.verifiers.extraction import Statement, statements
+from tracemill.verifiers.extraction import LONGEST_STATEMENT, Statement, statements
 from tracemill.verifiers.notation import tidy, unwrapped, wording
 
 _NOUN = r"(?i:option|choice|letter|number|විකල්පය|අංක)"
@@ -15,21 +17,35 @@ _LABEL = re.compile(
     | {_NOUN}\ (?P<named>[A-Za-z]|\d\d?)\b
     | (?P<listed>[A-Za-z]|\d\d?) (?:\)|\ ?[.:](?=\ )|\ (?=වන|වැනි|වෙනි))
     | (?P<bare>
-          (?:[A-Za-z]|\d\d?) (?=$|\ ?[,/&]\ ?\w\b|,\ |\ \(|\ -\ \w\w|\ (?:or|and|because|since|as|is|හෝ|සහ|ය|යි|වේ)(?!\w))
+          (?:[A-Za-z]|\d\d?)
+          (?= $ | \ ?[,/&]\ ?\w\b | ,\  | \ \( | \ [-—]\ \w\w
+            | \ (?:or|and|because|since|as|is|හෝ|සහ|ය|යි|වේ|නොවේ)(?!\w) )
         | [B-HJ-Z] (?=\ [^\W\d]{{2}})  # "A" and "I" also begin sentences
       )
     """,
     re.X,
 )
-_FILLER = re.compile(r"(?i:(?:the|therefore|thus|then|clearly|indeed|actually|most|likely|probably),? )*")
-_ALTERNATIVE = re.compile(r" ?(?:,? ?(?:or|and|හෝ|සහ) (?:maybe |possibly |perhaps )?|[,/&] ?)")
+_LABELLED_LINE = re.compile(r"^[-*# ]{0,6}\(?([A-Za-z]|\d\d?)[.):]", re.M)
+_ALTERNATIVE = re.compile(r" ?(?:,? ?\b(?:or|and|හෝ|සහ) (?:maybe |possibly |perhaps )?|[,/&] ?)")
 _MENTION = re.compile(r"(?<![\w)])\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b")
-_DENIAL = re.compile(r"(?i)\b(?:not|no|none|neither|cannot|incorrect|wrong|tempting)\b|n't|නොවේ|වැරදි")
+_VERDICT = re.compile(
+    r"(?i)\b(?:answer|correct|best|closest|most|only|match\w*|correspond\w*|therefore|thus|hence|so)\b"
+    r"|\b(?:is|be)(?: option| choice)? \(?[a-z]\)?$|නිවැරදි"
+)
+_REMARK = re.compile(rf"{_NOUN} \(?\w\)? [a-z]|\(?\w\)? is ")
+_DENIAL = re.compile(
+    r"(?i)\b(?:not|no|none|neither|cannot|incorrect|wrong|tempting|except|anything but|other than)\b"
+    r"|n't|නොවේ|(?<!නි)වැරදි"
+)
+_DENIED_AFTER = re.compile(r"is (?:not|incorrect|wrong)\b|isn't|නොවේ|වැරදි")
+_NONE_FITS = re.compile(r"(?i)none\b|neither\b|not (?:listed|among|one of|in the)\b")
 
 
 @dataclass(frozen=True)
 class Options:
-    texts: Sequence[str] = ()  # as `wording` gives them; empty if unknown
+    """Options with the very same text are one option, at the first of their positions."""
+
+    texts: Sequence[str] = ()  # empty if unknown
     first_number: int | None = None  # None unless the options are known to be numbered
 
     @property
@@ -37,68 +53,112 @@ class Options:
         return len(self.texts) or len(ascii_uppercase)
 
     def picked(self, reply: str) -> int | None:
-        """The position of the option. None if the reply picks none, or several."""
-        for statement in statements(reply):
-            if positions := self._read(statement):
-                return positions.pop() if len(positions) == 1 else None
+        """The position of the option. None if the reply picks none, or several, or takes its pick back."""
+        withdrawn: set[int] = set()
+        for statement in self._statements(reply):
+            text = unwrapped(tidy(statement.text)).strip("*_ ")
+            if positions := self._read(text, statement):
+                return positions.pop() if len(positions) == 1 and not positions & withdrawn else None
+            if statement.kind == "announced" and _NONE_FITS.match(text):
+                return None
+            if statement.kind == "announced" and text.startswith("not "):
+                withdrawn |= self._read(text.removeprefix("not "), statement)
         return None
 
     def with_text(self, text: str) -> set[int]:
+        """Case and punctuation count only where they tell options apart, as with CO and Co."""
         wanted = wording(text).replace(" ", "")
-        return {n for n, option in enumerate(self.texts) if option.replace(" ", "") == wanted}
+        alike = [n for n, option in enumerate(self._wordings) if option.replace(" ", "") == wanted]
+        exact = [n for n in alike if len(alike) > 1 and _spelling(self.texts[n]) == _spelling(text)]
+        return self._distinct(exact or alike)
 
     def with_label(self, label: str) -> set[int]:
         first = 1 if self.first_number is None else self.first_number
         position = int(label) - first if label.isdecimal() else ord(label.upper()) - ord("A")
-        return {position} if 0 <= position < self.count else set()
+        return self._distinct([position] if 0 <= position < self.count else [])
 
-    def _read(self, statement: Statement) -> set[int]:
-        text = unwrapped(tidy(statement.text)).strip("*_ ")
-        same_text = self.with_text(text)
+    @cached_property
+    def _wordings(self) -> list[str]:
+        return [wording(text) for text in self.texts]
+
+    def _distinct(self, positions: Iterable[int]) -> set[int]:
+        return {self.texts.index(self.texts[n]) if self.texts else n for n in positions}
+
+    def _statements(self, reply: str) -> Iterable[Statement]:
+        """Adds a reply that opens with its pick, and leaves out one that only goes through the options."""
+        found = statements(reply)
+        yield from (statement for statement in found if statement.kind != "closing")
+        labels = [line[1] for line in deque(_LABELLED_LINE.finditer(reply), 2)]
+        in_list = len(labels) == 2 and ord(labels[1][-1]) == ord(labels[0][-1]) + 1
+        for statement in found:
+            if statement.kind == "closing" and not (in_list and _LABELLED_LINE.match(statement.text)):
+                yield statement
+        opening = unwrapped(tidy(reply.lstrip()[:LONGEST_STATEMENT].partition("\n")[0]))
+        if len(labels) < 2 and (label := _LABEL.match(opening)):
+            rest = opening[label.end() :]
+            if not rest or self.with_text(rest) & self._named_by(label):
+                yield Statement(opening, "closing")
+
+    def _read(self, text: str, statement: Statement) -> set[int]:
         # An option may itself read "B", "2" or "A and C". Only a lone label outranks that.
-        if same_text and not self._is_lone_label(text):
-            return {min(same_text)}
-        if statement.kind == "closing" and _DENIAL.search(text):
+        if self._is_lone_label(text) and (found := self.with_label(text.strip("()"))):
+            return found
+        if found := self.with_text(text):
+            return found
+        is_remark = _REMARK.match(text) and not _VERDICT.search(text)
+        if statement.kind == "closing" and (is_remark or _DENIAL.search(text)):
             return set()
-        text = _FILLER.sub("", text, count=1)
-        found = self._leading_labels(text) or same_text
+        found = self._leading_labels(text.removeprefix("the "))
         if found or statement.kind == "box" or _DENIAL.search(text):
             return found
         mentioned = {n for match in _MENTION.finditer(text) for n in self.with_label(match[1] or match[2])}
-        return mentioned or (self._quoted(text) if statement.kind == "announced" else set())
+        if statement.kind == "closing":
+            return mentioned if _VERDICT.search(text) else set()
+        return mentioned or self._quoted(text)
 
     def _is_lone_label(self, text: str) -> bool:
-        return bool(re.fullmatch(r"\(?[A-Z]\)?|\(\d\)", text)) or (
-            text.isdecimal() and self.first_number is not None
-        )
+        is_numbered = self.first_number is not None
+        return bool(re.fullmatch(r"\(?(?:[A-Z]|\d\d?)\)?" if is_numbered else r"\(?[A-Z]\)?", text))
+
+    def _named_by(self, label: re.Match[str]) -> set[int]:
+        name = label[label.lastgroup or 0]
+        # Among lettered amounts, "the answer is 3" is an amount and not the third option.
+        may_be_amount = name.isdecimal() and self.first_number is None and not re.match(_NOUN, label[0])
+        if may_be_amount and (not self.texts or re.search(r"\d", "".join(self.texts))):
+            return set()
+        return self.with_label(name)
 
     def _leading_labels(self, text: str) -> set[int]:
-        label = _LABEL.match(text)
-        if not label or (label["bare"] and label["bare"].isdecimal() and self._numbers_are_values):
+        if not (label := _LABEL.match(text)):
             return set()
-        found = self.with_label(label[label.lastgroup or 0])
-        rest = text[label.end() :].strip()
-        if not found or self.with_text(rest) & found:
+        found, rest = self._named_by(label), text[label.end() :]
+        if not found or not rest or self.with_text(rest) & found:
             return found
-        # "A or B", and also "(A) Rome or (B) Bern".
+        if _DENIED_AFTER.match(rest.lstrip()):
+            return set()
+        # "A or B", "A or Bern", and also "(A) Rome or (B) Bern".
         for link in _ALTERNATIVE.finditer(rest):
-            other = _LABEL.match(rest, link.end())
-            if other and (link.start() == 0 or (other["bracketed"] and "or" in link[0])):
+            other, is_choice = _LABEL.match(rest, link.end()), "or" in link[0] or "හෝ" in link[0]
+            if other and (link.start() == 0 or (other["bracketed"] and is_choice)):
                 is_remark = link[0].startswith(",") and rest[other.end() :].startswith(" is")
-                found |= set() if is_remark else self.with_label(other[other.lastgroup or 0])
+                found |= set() if is_remark else self._named_by(other)
+            elif link.start() == 0 and is_choice:
+                found |= self.with_text(rest[link.end() :])
         return found
-
-    @property
-    def _numbers_are_values(self) -> bool:
-        """Among lettered amounts, "the answer is 3" is an amount and not the third option."""
-        return self.first_number is None and (not self.texts or bool(re.search(r"\d", "".join(self.texts))))
 
     def _quoted(self, text: str) -> set[int]:
         """The options whose text stands in a sentence, but not merely as part of a longer option."""
         sentence = wording(text)
         found = {
             option
-            for option in self.texts
-            if len(option) > 1 and re.search(rf"(?<!\S){re.escape(option)}(?![^\s,;])", sentence)
+            for option in self._wordings
+            if len(option) > 1
+            and option in sentence
+            and re.search(rf"(?<!\S){re.escape(option)}(?:යි|ය)?(?![^\s,;]|,\d)", sentence)
         }
-        return {self.texts.index(one) for one in found if not any(one in other for other in found - {one})}
+        longest = {one for one in found if not any(one in other for other in found - {one})}
+        return self._distinct(n for n, option in enumerate(self._wordings) if option in longest)
+
+
+def _spelling(text: str) -> str:
+    return unwrapped(tidy(text)).replace(" ", "")

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from tracemill.verifiers.extraction import statements
 from tracemill.verifiers.notation import TEXT, tidy, unwrapped
 
-ROUNDED_DIGITS = 6  # a decimal this long may stand for a value that rounds to it
+# A decimal with this many significant digits and places may stand for a value that rounds to it.
+ROUNDED_DIGITS = 6
+ROUNDED_PLACES = 4
 
 _SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 _MATHS_WORDS = (
@@ -37,17 +39,37 @@ _UNIT = re.compile(
     )++$""",
     re.X,
 )
+_NOT_A_UNIT = re.compile(
+    r"\b(?:is|not|or|than|more|less|times|dozens?|[a-z]*(?:tenth|dth|nth)s)\b(?<!months)"
+)
+_UNIT_NAMES = {
+    name: symbol
+    for symbol, names in {
+        "mm": "millimeter millimetre", "cm": "centimeter centimetre", "m": "meter metre",
+        "km": "kilometer kilometre", "in": "inch inche", "ft": "foot feet", "yd": "yard", "mi": "mile",
+        "g": "gram", "kg": "kilogram", "lb": "lb pound", "oz": "ounce", "ml": "milliliter millilitre",
+        "l": "liter litre", "s": "sec second", "min": "min minute", "h": "hr hour", "d": "day", "wk": "week",
+        "mo": "month", "yr": "year", "¢": "cent", "$": "dollar",
+    }.items()
+    for name in names.split()
+}  # fmt: skip
 _DEGREES = re.compile(r"\^ ?(?:\\circ|\{ ?\\circ ?\})(?: ?[CF]$)?|\\degree")
 _DECIMAL = re.compile(
     r"([-+]?(?:\d+\.?\d*|\.\d+))(?:(?:[eE]|(?:\\times|\\cdot|[*x])10\^)\{?([-+]?\d{1,3})\}?)?"
 )
-_FRACTION = re.compile(r"([-+]?)(?:\\frac\{(-?\d+)\}\{(\d+)\}|(\d+)/(\d+))")
+_FRACTION = re.compile(r"([-+]?)(?:\\frac\{(-?\d+)\}\{(\d+)\}|(\d+)\.?/(\d+))")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?")
 
 
 class Quantity(NamedTuple):
     formula: str
     unit: str
+
+    @property
+    def symbol(self) -> str | None:
+        """The unit's short name, if it is a common one. Others have too many spellings to compare."""
+        name = self.unit.lower()
+        return _UNIT_NAMES.get(name.removesuffix("s")) or (name if re.fullmatch("[a-z]{1,2}", name) else None)
 
 
 class Number(NamedTuple):
@@ -63,7 +85,7 @@ def final_value(reply: str) -> str | None:
     found = statements(reply)
     has_box = any(statement.kind == "box" for statement in found)
     in_words = None
-    for text, kind in found:
+    for text, kind, _ in found:
         if kind == "box" or _WHOLE_FORMULA.fullmatch(text):
             return tidy(text)
         claim = _REASON.split(tidy(text))[0]
@@ -93,7 +115,7 @@ def quantity(text: str) -> Quantity:
     is_name = rounded and not re.search(r"\d|\\pi", re.sub(r"_\{?\w+", "", exact))
     text = rounded if is_name else exact
     unit = _UNIT.search(text)
-    if not unit or (unit[0].strip() == "%" and text.count("%") > 1):
+    if not unit or _NOT_A_UNIT.search(unit[0]) or (unit[0].strip() == "%" and text.count("%") > 1):
         return Quantity(unwrapped(text), "")
     return Quantity(unwrapped(text[: unit.start()]), re.sub(r"[ .]", "", unwrapped(unit[0])))
 
@@ -109,6 +131,6 @@ def plain_number(formula: str) -> Number | None:
         written = Decimal(f"{decimal[1]}e{decimal[2] or 0}")
         _, digits, last_place = written.as_tuple()
         value = Fraction(written)
-        is_rounded = len(digits) >= ROUNDED_DIGITS and value.denominator > 1
+        is_rounded = len(digits) >= ROUNDED_DIGITS and -int(last_place) >= ROUNDED_PLACES
         return Number(value, Fraction(10) ** int(last_place) / 2 if is_rounded else Fraction(0))
     return None

@@ -12,6 +12,7 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from latex2sympy2_extended.math_normalization import NormalizationConfig
 from math_verify import grader
+from sympy.core.function import AppliedUndef
 from sympy.core.random import seed
 from sympy.parsing import sympy_parser
 
@@ -22,6 +23,10 @@ DIGITS = 300  # math-verify takes a difference beyond this place for zero
 _NORMALISATION = NormalizationConfig(malformed_operators=True, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 _REWRITES = [
+    (r"^\\\{ ?[a-z] ?(?:\||:|\\mid) ?([^=]*[<>].*|[^=]*\\[lg]e.*)\\\}$", r"\1"),  # {x | x < 1} is x < 1
+    (r"(?<![\\a-zA-Z])sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
+    (r"(?<![\\a-zA-Z])E(?=_)", r"\\Upsilon"),  # or it is Euler's number, which takes no index
+    (r"_\{? ?\\(max|min) ?\}?", r"_{\1}"),
     (r"(?<![\\a-zA-Z])(sqrt|sin|cos|tan|log|ln|exp|pi)(?![a-zA-Z])", r"\\\1"),
     (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
     (r"(?<![_^])([\d)]) ?(?=\((?:[\d./ ]|\\frac\{\d+\}\{\d+\})+\))", r"\1\\cdot"),  # or 2(3) is read as 2 + 3
@@ -33,8 +38,9 @@ _REWRITES = [
 
 def prepare() -> None:
     """Stops sympy from evaluating text, and warms the parser up so that no answer pays for that."""
-    sympy_parser.parse_expr = _numeral
-    is_equal(r"x = \frac{\sqrt{2}}{2} + \sin(y)^2, (1, 2]", r"x = 2^{-1/2} + 1 - \cos^2 y, [1, 2)")
+    sympy_parser.parse_expr = _atom
+    if not is_equal(r"y = \frac{\sqrt{2}}{2} + (x + 1)^2", r"y = 2^{-1/2} + x^2 + 2x + 1"):
+        raise RuntimeError("math-verify cannot simplify")  # it hides errors, and would call all answers wrong
 
 
 def is_readable(formula: str) -> bool:
@@ -46,17 +52,22 @@ def is_equal(gold_text: str, answer_text: str) -> bool:
     gold, answer = _parse(gold_text), _parse(answer_text)
     if gold is None or answer is None:
         return False
+    if _items(gold) and _items(answer) and _items(gold) != _items(answer):
+        return False  # as sets, the roots 2, 2, 3 would equal 2, 3
     try:
         if grader.is_equation(answer) and not grader.is_equation(gold):
-            left = grader.take_first_relation(answer).lhs
-            if left.free_symbols and left.is_Add:
+            if not _only_names_its_value(grader.take_first_relation(answer).lhs):
                 return False  # 2x + z = 1 does not say that the answer is 1
             answer = grader.take_last_relation(answer).rhs
-        if grader.is_assignment_relation(gold) and not grader.is_relation(answer):
+        if _is_definition(gold) and not grader.is_relation(answer):
             gold = grader.take_last_relation(gold).rhs
+        if _is_definition(gold) and isinstance(answer, sympy.Eq) and gold.args[0] == answer.lhs:
+            gold, answer = gold.args[1], answer.rhs
         if _is_finite_number(gold) and _is_finite_number(answer):
             margin = max(n.margin if (n := plain_number(text)) else 0 for text in (gold_text, answer_text))
             return _is_same_number(gold.doit(), answer.doit(), margin)
+        if _differ_at_a_point(gold, answer):
+            return False
         return bool(grader.sympy_expr_eq(gold, answer, DIGITS, DIGITS, allow_set_relation_comp=True))
     except (MemoryError, RecursionError, OverflowError):
         raise  # undecided, which is not wrong
@@ -64,9 +75,9 @@ def is_equal(gold_text: str, answer_text: str) -> bool:
         return False
 
 
-def _numeral(text: str, *_: object, **__: object) -> Any:
+def _atom(text: str, *_: object, **__: object) -> Any:
     """Takes the place of sympy's one way from text to `eval`. It also keeps decimals exact."""
-    return sympy.Rational(Fraction(text))
+    return sympy.Symbol(text) if text.isidentifier() else sympy.Rational(Fraction(text))
 
 
 def _parse(formula: str) -> Any:
@@ -74,8 +85,10 @@ def _parse(formula: str) -> Any:
         return sympy.Rational(number.value)
     for pattern, replacement in _REWRITES:
         formula = re.sub(pattern, replacement, formula)
+    if re.search(r"(?<![\w^_{])[\d.]+ +\d", formula):
+        return None  # the parser reads 1 2 as a mixed number, 3
     try:
-        parsed = latex2sympy(
+        return latex2sympy(
             formula,
             is_real=not grader.should_treat_as_complex(formula),
             normalization_config=_NORMALISATION,
@@ -85,7 +98,38 @@ def _parse(formula: str) -> Any:
         raise
     except Exception:  # the parser raises plain Exception
         return None
-    return parsed
+
+
+def _items(value: Any) -> int | None:
+    """How many values are listed, repeats included. None for an interval or a relation."""
+    if isinstance(value, sympy.FiniteSet):
+        return len(getattr(value, "_unsorted_args", value.args))
+    return 1 if isinstance(value, sympy.Expr) else None
+
+
+def _only_names_its_value(left: Any) -> bool:
+    is_scaled = left.is_Mul and any(factor.is_Number for factor in left.args)
+    return not (left.free_symbols and (left.is_Add or left.is_Pow or is_scaled))
+
+
+def _is_definition(value: Any) -> bool:
+    """Such as x = 2 or f(x) = 2x."""
+    is_function = isinstance(value, sympy.Eq) and isinstance(value.lhs, AppliedUndef)
+    return is_function or bool(grader.is_assignment_relation(value))
+
+
+def _differ_at_a_point(gold: Any, answer: Any) -> bool:
+    """Spares most wrong formulas the simplifier, which can take seconds to get nowhere."""
+    if not all(isinstance(value, sympy.Expr) and not value.is_Matrix for value in (gold, answer)):
+        return False
+    if isinstance(gold, sympy.Symbol) or isinstance(answer, sympy.Symbol):
+        return False
+    symbols = sorted(gold.free_symbols | answer.free_symbols, key=str)
+    point = {symbol: sympy.Float(0.37 + 0.113 * n, 40) for n, symbol in enumerate(symbols)}
+    values = [value.evalf(30, subs=point) for value in (gold, answer)]
+    if not all(value.is_Float for value in values):
+        return False
+    return bool(abs(values[0] - values[1]) > 1e-12 * max(1, abs(values[0])))
 
 
 def _is_finite_number(value: Any) -> bool:
