@@ -7,9 +7,11 @@ from pydantic import ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from tracemill.core import json_schema, limits
+from tracemill.core.errors import ManifestError
 from tracemill.core.model import Column, DatasetName, Model, Share
 from tracemill.core.uris import FilesUri
 from tracemill.layouts import LAYOUTS
+from tracemill.rules import Rule
 from tracemill.rules.agreement import Agreement
 from tracemill.sources.base import Source
 from tracemill.spec.filter import Filter, Verify
@@ -138,12 +140,27 @@ class Spec(Model):
         """What is allowed, but seldom meant."""
         gold = self.verify.verifier.gold if self.verify else None
         shown = [field for field, used in self.prompt.templates.items() if gold in used.names]
-        found = [f"{field} shows the gold column {gold}, so the teacher does not answer blind" for field in shown]
+        found = [
+            f"{field} shows the gold column {gold}, so the teacher does not answer blind" for field in shown
+        ]
         for index, teacher in enumerate(self.teachers):
             if lost := teacher.sampling.lost(teacher.unsupported):
                 names = ", ".join(map(to_camel, lost))
                 found.append(f"teachers[{index}]: {teacher.backend.describe()} does not apply {names}")
         return found
+
+    def load_plugins(self) -> None:
+        """Checks what validation cannot, because the operator has no plugins."""
+        for index, item in enumerate(self.filters):
+            if lack := self._lack(item.rule):
+                raise ManifestError(f"filters[{index}]: {item.name} needs {lack}")
+        if self.verify:
+            _ = self.verify.verifier
+
+    def _lack(self, rule: Rule) -> str | None:
+        if rule.needs_verifier and not self.verify:
+            return "spec.verify"
+        return "prompt.schema" if rule.needs_schema and not self.prompt.reply_schema else None
 
     def teacher(self, name: str) -> Teacher:
         return next(teacher for teacher in self.teachers if teacher.name == name)
@@ -164,10 +181,8 @@ class Spec(Model):
         most = max(teacher.rollouts for teacher in self.teachers)
         for index, item in enumerate(self.filters):
             rule = item.built_in
-            if rule and rule.needs_verifier and not self.verify:
-                raise ValueError(f"filters[{index}]: {item.name} needs spec.verify")
-            if rule and rule.needs_schema and not self.prompt.reply_schema:
-                raise ValueError(f"filters[{index}]: {item.name} needs prompt.schema")
+            if lack := rule and self._lack(rule):
+                raise ValueError(f"filters[{index}]: {item.name} needs {lack}")
             if isinstance(rule, Agreement) and (rule.min_correct or 0) > most:
                 raise ValueError(
                     f"filters[{index}]: minCorrect is above the {most} rollouts that a prompt gets"

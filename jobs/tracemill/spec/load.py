@@ -43,11 +43,14 @@ def load_manifests(files: Sequence[Path]) -> list[Manifest]:
             if dataset.name in manifests:
                 raise ManifestError(f"{file}: there are two datasets named {dataset.name}")
             manifests[dataset.name] = Manifest(dataset, file)
-    needs = {name: manifest.dataset.spec.upstream_names for name, manifest in manifests.items()}
+    return in_dependency_order(manifests.values())
+
+
+def in_dependency_order(manifests: Iterable[Manifest]) -> list[Manifest]:
+    named = {manifest.dataset.name: manifest for manifest in manifests}
+    needs = {name: manifest.dataset.spec.upstream_names for name, manifest in named.items()}
     try:
-        return [
-            manifests[name] for name in graphlib.TopologicalSorter(needs).static_order() if name in manifests
-        ]
+        return [named[name] for name in graphlib.TopologicalSorter(needs).static_order() if name in named]
     except graphlib.CycleError as error:
         raise ManifestError(f"datasetRef makes a cycle: {' -> '.join(error.args[1])}") from None
 
@@ -63,7 +66,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # As on a cluster, `revision: 2026-01-01` is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _documents(file: Path) -> list[object]:

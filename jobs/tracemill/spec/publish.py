@@ -73,8 +73,8 @@ class Publish(Model):
     shuffle_seed: Annotated[int, Field(ge=0)] | None = None
     """Shuffles each split as `datasets` would with this seed. Without it, rows keep the sources' order."""
     wrong: bool = False
-    """Also publishes the rollouts that the verifier did not accept, with their verdicts, as the
-    configuration `wrong`. Hopeless prompts are then drawn in full."""
+    """Also publishes the rollouts that the verifier did not accept and no other rule drops, with their
+    verdicts, as the configuration `wrong`. Hopeless prompts are then drawn in full."""
     card: Card = Card()
     """Your own parts of the card."""
 

@@ -10,7 +10,9 @@ from tracemill.spec.orders import Count, Tally, TeacherPlan
 def check_draws(gates: Gates, plans: Sequence[TeacherPlan]) -> None:
     draws = sum(plan.to_draw for plan in plans)
     if gates.max_draws is not None and draws > gates.max_draws:
-        raise GateError(f"gates.maxDraws: this would draw {draws:,} rollouts, over the {gates.max_draws:,} allowed")
+        raise GateError(
+            f"gates.maxDraws: this would draw {draws:,} rollouts, over the {gates.max_draws:,} allowed"
+        )
 
 
 def check_failures(gates: Gates, failed: int, rollouts: int, cause: str) -> None:

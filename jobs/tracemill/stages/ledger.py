@@ -1,7 +1,7 @@
 """What is stored for one teacher, and what is still to draw. Every stage asks here, so all agree."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tracemill.core.hashing import digest, digest_bytes
@@ -18,7 +18,7 @@ from tracemill.store.tables import CHECKS, ROLLOUTS
 from tracemill.teachers.base import Asking
 
 KEY_SCHEME = 1
-_VERIFYING_THREADS = 4
+VERIFYING_THREADS = 4
 
 
 def rollouts_folder(asking: Asking) -> str:
@@ -40,7 +40,9 @@ class Entry:
         return 1 + max((old.attempt for old in self.set_aside if old.number == number), default=-1)
 
     def unverified(self) -> list[Rollout]:
-        return [item for number, item in self.rollouts.items() if number not in self.outcomes and not item.error]
+        return [
+            item for number, item in self.rollouts.items() if number not in self.outcomes and not item.error
+        ]
 
 
 class Ledger:
@@ -61,22 +63,28 @@ class Ledger:
     def entries(self, span: Span, prompts: Iterable[Prompt], *, light: bool = False) -> list[Entry]:
         """One for each of this teacher's prompts. A light one leaves out the replies' text."""
         name = self.teacher.name
-        entries = {(p.digest, p.copy): Entry(p) for p in prompts if name in p.teachers and span.holds(p.digest)}
+        entries = {
+            (p.digest, p.copy): Entry(p) for p in prompts if name in p.teachers and span.holds(p.digest)
+        }
+        digests = {key[0] for key in entries}
+        stored = self.rollouts.read(span, digests, light=light)
         # The last attempt counts, and of two made at once, the first: the same pick for every reader.
-        stored = sorted(self.rollouts.read(span, light=light), key=lambda item: (-item.attempt, item.draw))
+        stored.sort(key=lambda item: (-item.attempt, item.draw))
         seen: set[str] = set()
         for rollout in stored:
             entry = entries.get((rollout.digest, rollout.copy))
             if entry is None or rollout.number >= self.teacher.rollouts or rollout.draw in seen:
                 continue
             seen.add(rollout.draw)
-            replaced = rollout.number in entry.rollouts or (entry.set_aside and entry.next_attempt(rollout.number))
+            replaced = rollout.number in entry.rollouts or (
+                entry.set_aside and entry.next_attempt(rollout.number)
+            )
             if replaced or self._outdated(rollout):
                 entry.set_aside.append(rollout)
             else:
                 entry.rollouts[rollout.number] = rollout
         if self.checks:
-            self._recall_outcomes(entries.values(), self.checks.read(span))
+            self._recall_outcomes(entries.values(), self.checks.read(span, digests))
         return list(entries.values())
 
     def entries_to_plan(self, span: Span, prompts: Sequence[Prompt]) -> list[Entry]:
@@ -95,13 +103,20 @@ class Ledger:
     def stopped_by(self, entry: Entry) -> str | None:
         """The rule that the prompt can no longer pass."""
         outcomes, count = entry.outcomes.values(), self.teacher.rollouts
-        return next((name for name, rule in self.early_stops.items() if not rule.draws_to_reject(outcomes, count)), None)
+        return next(
+            (name for name, rule in self.early_stops.items() if not rule.draws_to_reject(outcomes, count)),
+            None,
+        )
 
-    def wave(self, entry: Entry) -> list[int]:
-        """The rollouts to draw next: no more than could still turn out to be needed."""
+    def wave(self, entry: Entry, pending: Collection[int] = ()) -> list[int]:
+        """The rollouts to draw next: only those that are needed however the pending ones turn out."""
         outcomes, count = entry.outcomes.values(), self.teacher.rollouts
-        size = min((rule.draws_to_reject(outcomes, count) for rule in self.early_stops.values()), default=count)
-        return self.missing(entry)[:size]
+        size = min(
+            (rule.draws_to_reject(outcomes, count) for rule in self.early_stops.values()), default=count
+        )
+        return [number for number in self.missing(entry) if number not in pending][
+            : max(0, size - len(pending))
+        ]
 
     def spent(self, entry: Entry) -> float:
         paid = [*entry.rollouts.values(), *entry.set_aside]
@@ -110,23 +125,32 @@ class Ledger:
     def reply(self, rollout: Rollout) -> Answer:
         return split_reply(rollout.content, rollout.reasoning, self.asking.thinking)
 
-    def verify(self, entry: Entry) -> list[Check]:
-        """Gives each of its rollouts an outcome. The caller stores the new checks."""
-        if not self.verifier or entry.prompt.error:
-            return []
-        checks = []
-        for rollout in entry.unverified():
-            answer = self.reply(rollout).answer
-            outcome = self.verifier.verify(answer, entry.prompt.columns) if answer.strip() else "no-answer"
-            entry.outcomes[rollout.number] = outcome
-            checks.append(Check(rollout.digest, rollout.draw, self._gold(entry), outcome, self.retry_round))
-        return checks
+    def check(self, entry: Entry, rollout: Rollout) -> Check:
+        """The verifier's word on a rollout that was read with its text. The caller stores it."""
+        assert self.verifier
+        answer = self.reply(rollout).answer
+        outcome = self.verifier.verify(answer, entry.prompt.columns) if answer.strip() else "no-answer"
+        return Check(rollout.digest, rollout.draw, self._gold(entry), outcome, self.retry_round)
 
     def verify_and_store(self, entries: Sequence[Entry]) -> None:
+        if not self.checks:
+            return
+        wanted = (entry for entry in entries if not (entry.prompt.error or entry.prompt.dropped_by))
+        unverified = [(entry, rollout) for entry in wanted for rollout in entry.unverified()]
+        with ThreadPoolExecutor(VERIFYING_THREADS) as threads:
+            checks = list(threads.map(lambda pair: self.check(*pair), unverified))
+        self.checks.append(checks)
+        for (entry, rollout), check in zip(unverified, checks, strict=True):
+            entry.outcomes[rollout.number] = check.outcome
+
+    def compact(self, span: Span) -> None:
+        self.rollouts.compact(span)
         if self.checks:
-            with ThreadPoolExecutor(_VERIFYING_THREADS) as threads:
-                found = threads.map(self.verify, filter(Entry.unverified, entries))
-                self.checks.append([check for checks in found for check in checks])
+            self.checks.compact(span)
+
+    @property
+    def folders(self) -> list[str]:
+        return [self.rollouts.folder, *([self.checks.folder] if self.checks else [])]
 
     def _outdated(self, rollout: Rollout) -> bool:
         """Whether it was ended by a saving or a limit that has since been loosened."""

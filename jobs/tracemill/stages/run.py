@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from tracemill.core.uris import absolute
+from tracemill.core.errors import ManifestError
+from tracemill.core.uris import absolute, is_local
 from tracemill.destinations.base import Destination, Published
 from tracemill.destinations.open import open_destination
 from tracemill.spec.dataset import Spec, TraceDataset
@@ -40,7 +41,15 @@ class Run:
     @property
     def restricted_uri(self) -> str | None:
         uri = self.spec.publish.restricted_uri
-        return uri and (f"{self.storage_uri}/sample-restricted" if self.spec.limit else absolute(uri, self.folder))
+        return uri and (
+            f"{self.storage_uri}/sample-restricted" if self.spec.limit else absolute(uri, self.folder)
+        )
+
+    def published(self, version: str) -> Published:
+        """What a `datasetRef` reads."""
+        return Published(
+            uri=self.public_uri, version=version, token=None if self.spec.limit else self.spec.publish.token
+        )
 
     def public_destination(self) -> Destination:
         publish = self.spec.publish
@@ -52,3 +61,16 @@ class Run:
     def restricted_destination(self) -> Destination | None:
         uri = self.restricted_uri
         return open_destination(uri, name=self.dataset.name, field="publish.restrictedUri") if uri else None
+
+    def ticket(self) -> int:
+        """This run's rank among publishers. Refuses destinations that it may not publish to."""
+        public = f"{_plain(self.public_uri)}/"
+        for name, uri in (("storage.uri", self.storage_uri), ("publish.restrictedUri", self.restricted_uri)):
+            if uri and f"{_plain(uri)}/".startswith(public):
+                raise ManifestError(f"{name} lies inside publish.uri, where it would be public")
+        destinations = [self.public_destination(), self.restricted_destination()]
+        return max(destination.ticket() for destination in destinations if destination)
+
+
+def _plain(uri: str) -> str:
+    return str(Path(uri).resolve()) if is_local(uri) else uri.rstrip("/")

@@ -48,3 +48,10 @@ class RunRecord(Struct):
     dataset: dict[str, Any]
     filtered: str
     folders: list[str]  # of the rollouts and checks that it used
+
+
+class Claim(Struct):
+    """What a dataset's latest prepare relies on, so that pruning spares a run that is under way."""
+
+    prepared: str
+    folders: list[str]

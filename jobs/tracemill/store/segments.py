@@ -6,7 +6,8 @@ never missing: a compactor writes before it deletes, and a reader lists `arrived
 
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 from typing import Generic
 
@@ -16,6 +17,7 @@ from tracemill.store.tables import Record, Table
 
 SEGMENT = re.compile(r"(?:arrived|compacted)/([0-9a-f]{3})-([0-9a-f]{3})-[0-9a-f]{32}\.parquet$")
 COMPACT_FROM = 8  # fewer segments than this are not worth writing again
+_DOWNLOADS = 8
 
 _digest = attrgetter("digest")
 
@@ -32,16 +34,17 @@ class Segments(Generic[Record]):
         return sorted(self._spans)
 
     def refresh(self) -> None:
-        paths = [path for part in ("arrived", "compacted") for path in self._place.list(f"{self.folder}/{part}")]
-        names = filter(None, map(SEGMENT.search, paths))
+        sizes = self._place.list(f"{self.folder}/arrived") | self._place.list(f"{self.folder}/compacted")
+        names = filter(None, map(SEGMENT.search, sizes))
         self._spans = {name.string: Span(int(name[1], 16), int(name[2], 16)) for name in names}
+        self.listed_bytes = sum(sizes.values())
 
-    def read(self, span: Span, *, light: bool = False) -> list[Record]:
-        """At least the records in the span, as of the last listing."""
+    def read(self, span: Span, digests: Collection[str], *, light: bool = False) -> list[Record]:
+        """At least the records of these prompts, which lie in the span, as of the last listing."""
         while True:
-            paths = [path for path, held in list(self._spans.items()) if held.meets(span)]
+            paths = [path for path, held in list(self._spans.items()) if digests and held.meets(span)]
             try:
-                return [record for path in paths for record in self._load(path, span, light)]
+                return [record for record in self._records(paths, light) if _digest(record) in digests]
             except Missing:  # compacted since
                 self.refresh()
                 if all(path in self._spans for path in paths):
@@ -52,21 +55,26 @@ class Segments(Generic[Record]):
 
     def compact(self, span: Span) -> None:
         arrived = f"{self.folder}/arrived/"
-        paths = [path for path, held in list(self._spans.items()) if span.covers(held) and path.startswith(arrived)]
+        paths = [
+            path for path, held in list(self._spans.items()) if span.covers(held) and path.startswith(arrived)
+        ]
         if len(paths) < COMPACT_FROM:
             return
         try:
-            records = [record for path in paths for record in self._load(path, span, light=False)]
+            records = sorted(self._records(paths, light=False), key=_digest)
         except Missing:  # another compactor got there first
             return
-        self._write("compacted", sorted(records, key=_digest))
+        self._write("compacted", records)
         self._place.delete(paths)
         for path in paths:
             self._spans.pop(path, None)
 
-    def _load(self, path: str, span: Span, light: bool) -> list[Record]:
-        records = self._table.decode(self._place.get(path), f"{self._place.uri}/{path}", light=light)
-        return [record for record in records if span.holds(_digest(record))]
+    def _records(self, paths: list[str], light: bool) -> Iterator[Record]:
+        with ThreadPoolExecutor(_DOWNLOADS) as threads:
+            for start in range(0, len(paths), _DOWNLOADS):
+                batch = paths[start : start + _DOWNLOADS]
+                for path, content in zip(batch, threads.map(self._place.get, batch), strict=True):
+                    yield from self._table.decode(content, f"{self._place.uri}/{path}", light=light)
 
     def _write(self, part: str, records: Sequence[Record]) -> None:
         if not records:

@@ -5,11 +5,11 @@ import tempfile
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import IO
 
 
 class Spool:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._offsets = array("q", [0])
 

@@ -10,7 +10,7 @@ import msgspec
 from tracemill.core.errors import ManifestError
 from tracemill.core.hashing import digest, digest_bytes
 from tracemill.core.records import Prompt, Verdict
-from tracemill.store.markers import PromptSet, RunRecord, Shard, VerdictSet
+from tracemill.store.markers import Claim, PromptSet, RunRecord, Shard, VerdictSet
 from tracemill.store.packing import pack, unpack_prompt
 from tracemill.store.place import Place
 from tracemill.store.spans import Span
@@ -41,7 +41,8 @@ class Storage:
         found = self._once("tracemill.json", _Format, lambda: _Format(FORMAT))
         if found.format > FORMAT:
             raise ManifestError(
-                f"storage.uri: {uri} has format {found.format}, and this tracemill reads up to {FORMAT}; upgrade it"
+                f"storage.uri: {uri} has format {found.format}, "
+                f"and this tracemill reads up to {FORMAT}; upgrade it"
             )
 
     def pin(self, identity: list[str | None], resolve: Callable[[], str]) -> str:
@@ -68,7 +69,9 @@ class Storage:
         return content
 
     def put_prompts(self, span: Span, prompts: Sequence[Prompt]) -> Shard:
-        return self._put_shard("prompts", span, PROMPTS.encode([PackedPrompt(p.digest, pack(p)) for p in prompts]))
+        return self._put_shard(
+            "prompts", span, PROMPTS.encode([PackedPrompt(p.digest, pack(p)) for p in prompts])
+        )
 
     def prompts(self, shard: Shard) -> list[Prompt]:
         packed = PROMPTS.decode(self.place.get(shard.path), f"{self.place.uri}/{shard.path}")
@@ -98,6 +101,12 @@ class Storage:
             return found
         self.place.delete([path])  # someone removed part of it
         return self._once(path, VerdictSet, make)
+
+    def claim(self, dataset: str, claim: Claim) -> None:
+        self.place.put(f"claims/{dataset}.json", msgspec.json.encode(claim))
+
+    def claims(self) -> list[Claim]:
+        return [self._marker(path, Claim) for path in self.place.list("claims") if path.endswith(".json")]
 
     def record_run(self, dataset: str, ticket: int, record: RunRecord) -> None:
         self.place.put(f"runs/{dataset}/{ticket:020}.json", msgspec.json.encode(record))
@@ -130,4 +139,6 @@ class Storage:
         try:
             return msgspec.json.decode(self.place.get(path), type=kind)
         except msgspec.DecodeError:
-            raise ManifestError(f"{self.place.uri}/{path} is damaged; restore it, or delete it and run again") from None
+            raise ManifestError(
+                f"{self.place.uri}/{path} is damaged; restore it, or delete it and run again"
+            ) from None

@@ -13,7 +13,7 @@ from tracemill.stages.prepare.revisions import pinned_revisions
 from tracemill.stages.prepare.sorter import Sorter
 from tracemill.stages.run import Run
 from tracemill.stages.survey import Survey
-from tracemill.store.markers import PromptSet
+from tracemill.store.markers import Claim, PromptSet
 from tracemill.store.spool import open_spool
 
 _FAILURES_LOGGED = 5
@@ -22,7 +22,7 @@ _FAILURES_LOGGED = 5
 def prepare(run: Run, *, rerun: str | None = None) -> Prepared:
     """Each new value of `rerun` has failed rollouts drawn again."""
     spec = run.spec
-    ticket = 0 if run.read_only else _ticket(run)
+    ticket = 0 if run.read_only else run.ticket()
     if rerun:
         run.storage.order_retry(rerun)
     revisions = pinned_revisions(run)
@@ -52,18 +52,15 @@ def prepare(run: Run, *, rerun: str | None = None) -> Prepared:
     plans = [survey.plan() for survey in surveys]
     if not run.read_only:
         # These have failed already, so there is no use in paying for the rest first.
-        gates.check_failures(spec.gates, failed, sum(plan.rollouts for plan in plans), "; ".join(failures[:1]))
+        gates.check_failures(
+            spec.gates, failed, sum(plan.rollouts for plan in plans), "; ".join(failures[:1])
+        )
         gates.check_draws(spec.gates, plans)
-    return Prepared(id=run.storage.mark_prepared(prompt_set), ticket=ticket, prompts=prompt_set.prompts, teachers=plans)
-
-
-def _ticket(run: Run) -> int:
-    public = f"{run.public_uri.rstrip('/')}/"
-    for field, uri in (("storage.uri", run.storage_uri), ("publish.restrictedUri", run.restricted_uri)):
-        if uri and f"{uri}/".startswith(public):
-            raise ManifestError(f"{field} lies inside publish.uri, where it would be public")
-    destinations = [run.public_destination(), run.restricted_destination()]
-    return max(destination.ticket() for destination in destinations if destination)
+    name = run.storage.mark_prepared(prompt_set)
+    run.storage.claim(
+        run.dataset.name, Claim(name, [folder for ledger in ledgers for folder in ledger.folders])
+    )
+    return Prepared(id=name, ticket=ticket, prompts=prompt_set.prompts, teachers=plans)
 
 
 def _twins(ledgers: Sequence[Ledger]) -> Iterator[tuple[str, str]]:

@@ -23,7 +23,11 @@ _ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "ass
 
 def prompt_digest(system: str | None, turns: list[Turn], images: list[Blob]) -> str:
     """Part of every rollout's key, so it must never change."""
-    shown = [system or None, [[turn.role, turn.content] for turn in turns], [image.digest for image in images]]
+    shown = [
+        system or None,
+        [[turn.role, turn.content] for turn in turns],
+        [image.digest for image in images],
+    ]
     return digest_bytes(msgspec.msgpack.encode(shown))
 
 
@@ -41,7 +45,9 @@ class Renderer:
         self._all = [teacher.name for teacher in spec.teachers]
         self._trusted = [teacher.name for teacher in spec.teachers if teacher.takes_restricted]
         from_reply = {*ROLLOUT_NAMES, *spec.reply_fields} - {"teacher", "rollout"}
-        columns = {f"publish.columns.{name}": template(source) for name, source in spec.publish.columns.items()}
+        columns = {
+            f"publish.columns.{name}": template(source) for name, source in spec.publish.columns.items()
+        }
         self._trials = {field: used for field, used in columns.items() if not used.names & from_reply}
 
     def prompt(self, row: Selected, position: int, source: int, cleaner: Cleaner) -> Prompt:
@@ -49,7 +55,9 @@ class Renderer:
         restricted = self._spec.sources[source].restricted is not None
         teachers = self._trusted if restricted else self._all
         origin = repaired(row.origin)
-        prompt = Prompt("", 0, position, "", source, origin, restricted, "train", None, [], [], {}, teachers, {})
+        prompt = Prompt(
+            "", 0, position, "", source, origin, restricted, "train", None, [], [], {}, teachers, {}
+        )
         try:
             self._fill(prompt, row, cleaner)
             prompt.digest = prompt_digest(prompt.system, prompt.turns, prompt.images)
@@ -96,20 +104,26 @@ class Renderer:
         where, field = self._wheres[teacher]
         return where.holds(columns, field)
 
-    def _load_images(self, prompt: Prompt, value: Any, file: str, cleaner: Cleaner) -> Blob | list[Blob] | None:
+    def _load_images(
+        self, prompt: Prompt, value: Any, file: str, cleaner: Cleaner
+    ) -> Blob | list[Blob] | None:
         if value is None or value == "":  # one of several columns may well be empty
             return None
-        images = [self._images.load(item, file, cleaner) for item in (value if isinstance(value, list) else [value])]
+        images = [
+            self._images.load(item, file, cleaner) for item in (value if isinstance(value, list) else [value])
+        ]
         prompt.images += images
         return images if isinstance(value, list) else images[0]
 
     def _try_publishing(self, prompt: Prompt) -> None:
-        """Renders the published columns that need no reply, so that a fault shows before it costs anything."""
+        """Renders the published columns that need no reply, so that a fault costs nothing."""
         for field, used in self._trials.items():
             for name in prompt.teachers:
                 known = {"id": "", self._spec.id_column: ""} | prompt.columns
                 try:
-                    used.value(known | {"teacher": self._spec.teacher(name).in_templates, "rollout": 0}, field)
+                    used.value(
+                        known | {"teacher": self._spec.teacher(name).in_templates, "rollout": 0}, field
+                    )
                 except RowError as error:
                     cause = f"{field} fails" if prompt.restricted else error
                     raise ManifestError(f"{cause} ({prompt.origin})") from None

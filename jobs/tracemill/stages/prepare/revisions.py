@@ -31,7 +31,9 @@ def _commit_of(teacher: Teacher, field: str) -> str:
         if constants.HF_HUB_OFFLINE:
             cached = try_to_load_from_cache(teacher.model, "config.json", revision=teacher.revision)
             if not isinstance(cached, str):
-                raise ManifestError(f"{field}.model: {teacher.model} is not cached, and HF_HUB_OFFLINE is set")
+                raise ManifestError(
+                    f"{field}.model: {teacher.model} is not cached, and HF_HUB_OFFLINE is set"
+                )
             return cached.split("/")[-2]
         # Unlike the model's page, a file also tells whether a gated model may be downloaded.
         url = hf_hub_url(teacher.model, "config.json", revision=teacher.revision)
@@ -39,7 +41,9 @@ def _commit_of(teacher: Teacher, field: str) -> str:
     except errors.RevisionNotFoundError:
         raise ManifestError(f"{field}.revision: {teacher.model} has no revision {teacher.revision}") from None
     except errors.HFValidationError:
-        raise ManifestError(f"{field}.model: must be OWNER/NAME, or a folder that starts with / or .") from None
+        raise ManifestError(
+            f"{field}.model: must be OWNER/NAME, or a folder that starts with / or ."
+        ) from None
     except (httpx2.HTTPError, OSError) as error:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             raise ManifestError(

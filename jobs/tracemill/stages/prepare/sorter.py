@@ -71,7 +71,11 @@ class Sorter:
             prompt = unpack_prompt(self._spool[index])
             first = first_with.setdefault(str(prompt.id), prompt)
             if first is not prompt:
-                shown = "the same id" if first.restricted or prompt.restricted else f"the id {one_line(prompt.id, 60)}"
+                shown = (
+                    "the same id"
+                    if first.restricted or prompt.restricted
+                    else f"the id {one_line(prompt.id, 60)}"
+                )
                 raise ManifestError(f"id: {first.origin} and {prompt.origin} both have {shown}")
 
     def _test_rows(self, row_count: int) -> NDArray[np.bool_] | None:
@@ -80,7 +84,9 @@ class Sorter:
             return None
         size = int(resplit.test_size) if resplit.test_size >= 1 else math.ceil(resplit.test_size * row_count)
         if size >= row_count and not self._spec.limit:
-            raise ManifestError(f"resplit.testSize: {size:,} leaves none of the {row_count:,} rows for training")
+            raise ManifestError(
+                f"resplit.testSize: {size:,} leaves none of the {row_count:,} rows for training"
+            )
         in_test = np.zeros(row_count, dtype=np.bool_)
         in_test[np.random.default_rng(resplit.seed).permutation(row_count)[:size]] = True
         return in_test

@@ -1,0 +1,1 @@
+"""What is published beside the rows: the figures, the card and the recipe."""

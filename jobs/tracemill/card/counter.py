@@ -1,0 +1,152 @@
+"""Counts the verdicts as they are published, in memory that does not grow with their number."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracemill.card.recipe import source_name
+from tracemill.card.stats import SourceStats, Stats, TeacherStats, Tokens, Totals
+from tracemill.core.records import BUDGET, CUT, Case, Prompt
+from tracemill.spec.dataset import Spec
+from tracemill.store.markers import PromptSet, VerdictSet
+
+PERCENTILES = {"min": 0, "p10": 0.1, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_BATCH = 4096
+
+# Teacher, source, status, rule, the verifier's outcome, and whether it was drawn, and cut.
+_Key = tuple[str, int, str, str | None, str | None, bool, bool]
+
+
+class Distribution:
+    """Values to three decimals, with their counts."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[float]()
+
+    def add(self, values: NDArray[np.float64]) -> None:
+        distinct, counts = np.unique(values[np.isfinite(values)].round(3), return_counts=True)
+        self.counts.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+
+    def percentiles(self) -> dict[str, float]:
+        if not self.counts:
+            return {}
+        values, counts = zip(*sorted(self.counts.items()), strict=True)
+        found = np.quantile(values, list(PERCENTILES.values()), weights=counts, method="inverted_cdf")
+        return dict(zip(PERCENTILES, found.tolist(), strict=True))
+
+
+class StatsCounter:
+    def __init__(self, spec: Spec, prompt_set: PromptSet, verdict_set: VerdictSet) -> None:
+        self.asked = 0  # by the prompts, which the verdicts must match
+        self._spec = spec
+        self._prompt_set = prompt_set
+        self._verdict_set = verdict_set
+        self._rollouts = {teacher.name: teacher.rollouts for teacher in spec.teachers}
+        self._observing = [(index, item) for index, item in enumerate(spec.filters) if item.observe]
+        self._observed = dict.fromkeys((item.name for _, item in self._observing), 0)
+        self._prompts = Counter[str]()
+        self._sums: dict[_Key, list[int]] = {}  # rollouts, prompt tokens and completion tokens
+        self._batch: list[list[float | None]] = []  # the kept length, and then each rule's score
+        self._distributions = [Distribution() for _ in range(1 + len(spec.filters))]
+
+    def add(self, prompt: Prompt, cases: list[Case]) -> None:
+        for teacher in prompt.teachers:
+            self._prompts[teacher] += 1
+            self.asked += self._rollouts[teacher]
+        for case in cases:
+            verdict, kept = case.verdict, case.verdict.status == "kept"
+            drawn, cut = verdict.draw is not None, verdict.finish == CUT
+            key = verdict.teacher, prompt.source, verdict.status, verdict.rule, verdict.outcome, drawn, cut
+            sums = self._sums.setdefault(key, [0, 0, 0])
+            sums[0] += 1
+            sums[1] += verdict.prompt_tokens
+            sums[2] += verdict.completion_tokens
+            self._batch.append([verdict.completion_tokens if kept else None, *verdict.scores])
+            for index, item in self._observing if kept else ():
+                score = verdict.scores[index]
+                self._observed[item.name] += score is not None and not item.rule.passes(score)
+        if len(self._batch) >= _BATCH:
+            self._measure()
+
+    def stats(self) -> Stats:
+        self._measure()
+        spec, redraws = self._spec, self._verdict_set.redraws
+        rules = [item.name for item in spec.filters if not item.observe]
+        rules += [BUDGET] if any(teacher.budget for teacher in spec.teachers) else []
+        stats = Stats(
+            self._prompt_set.prompts, observed=self._observed, estimated=self._verdict_set.estimated
+        )
+        stats.avoided, stats.dropped_tokens = dict.fromkeys(rules, 0), dict.fromkeys(rules, 0)
+        stats.teachers = {
+            t.name: TeacherStats(self._prompts[t.name], model=t.public_model) for t in spec.teachers
+        }
+        stats.sources = [
+            SourceStats(
+                facts.rows,
+                name=source_name(source),
+                repaired_rows=facts.repaired_rows,
+                skipped_files=len(facts.skipped),
+            )
+            for source, facts in zip(spec.sources, self._prompt_set.sources, strict=True)
+        ]
+        for totals in (stats, *stats.teachers.values(), *stats.sources):
+            totals.dropped = dict.fromkeys(rules, 0)
+        for key, sums in sorted(self._sums.items(), key=str):
+            self._enter(stats, key, *sums)
+
+        for teacher in spec.teachers:
+            own, replaced = stats.teachers[teacher.name], redraws[teacher.name]
+            stats.redrawn += replaced.rollouts
+            for tokens in (stats.tokens, own.tokens):
+                _pay(tokens, replaced.prompt_tokens, replaced.completion_tokens)
+                tokens.redrawn += replaced.completion_tokens
+            if teacher.prices:
+                own.cost = round(teacher.prices.cost(own.tokens.prompt, own.tokens.drawn), 6)
+                stats.cost = round((stats.cost or 0) + own.cost, 6)
+        lengths, *scores = (distribution.percentiles() for distribution in self._distributions)
+        stats.length_percentiles = lengths
+        stats.score_percentiles = {
+            item.name: found for item, found in zip(spec.filters, scores, strict=True) if found
+        }
+        return stats
+
+    def _enter(
+        self, stats: Stats, key: _Key, rollouts: int, prompt_tokens: int, completion_tokens: int
+    ) -> None:
+        name, source, status, rule, outcome, drawn, cut = key
+        teacher = stats.teachers[name]
+        _count((stats, teacher, stats.sources[source]), status, rule, rollouts)
+        for tokens in (stats.tokens, teacher.tokens):
+            _pay(tokens, prompt_tokens, completion_tokens)
+            tokens.kept += completion_tokens * (status == "kept")
+            tokens.discarded += completion_tokens * (status != "kept")
+        stats.cut += rollouts * cut
+        if outcome:
+            teacher.outcomes[outcome] = teacher.outcomes.get(outcome, 0) + rollouts
+        if rule:
+            stats.dropped_tokens[rule] += completion_tokens
+            stats.avoided[rule] += rollouts * (not drawn)
+            teacher.censored |= not drawn and rule in self._spec.early_stops
+
+    def _measure(self) -> None:
+        if self._batch:
+            columns = np.array(self._batch, dtype=np.float64).T
+            for distribution, column in zip(self._distributions, columns, strict=True):
+                distribution.add(column)
+            self._batch.clear()
+
+
+def _count(every: Iterable[Totals], status: str, rule: str | None, rollouts: int) -> None:
+    for totals in every:
+        totals.rollouts += rollouts
+        totals.kept += rollouts * (status == "kept")
+        totals.failed += rollouts * (status == "failed")
+        if rule:
+            totals.dropped[rule] += rollouts
+
+
+def _pay(tokens: Tokens, prompt_tokens: int, completion_tokens: int) -> None:
+    tokens.prompt += prompt_tokens
+    tokens.drawn += completion_tokens

@@ -1,0 +1,146 @@
+"""The dataset card. Every figure and setting in it comes from the run."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import yaml
+
+from tracemill import __version__
+from tracemill.card import markdown, sections
+from tracemill.card.stats import Stats
+from tracemill.core.records import Blob
+from tracemill.core.uris import HUB_PREFIX, is_hub
+from tracemill.layouts import LAYOUTS
+from tracemill.spec.dataset import TraceDataset
+from tracemill.store.markers import PromptSet
+
+_EXAMPLE_CHARS = 400
+_EXAMPLE_ITEMS = 4
+
+
+class Config(NamedTuple):
+    """One configuration, as `load_dataset` calls it."""
+
+    name: str
+    files: dict[str, list[str]]  # by split
+    sizes: dict[str, int]
+    features: list[dict[str, Any]]
+    retyped: list[str]  # the columns whose values had several types
+
+
+@dataclass(frozen=True)
+class Page:
+    dataset: TraceDataset
+    prompt_set: PromptSet
+    stats: Stats
+    configs: list[Config]
+    example: dict[str, Any] | None
+    public: bool
+
+    def text(self) -> str:
+        spec, card = self.dataset.spec, self.dataset.spec.publish.card
+        front_matter = yaml.safe_dump(self._front_matter(), sort_keys=False, allow_unicode=True, width=2**20)
+        parts = [
+            f"---\n{front_matter}---",
+            f"# {markdown.text(card.title or self.dataset.name)}",
+            *self._opening(),
+            "## Format",
+            *self._format(),
+            "## Sources",
+            *sections.sources(spec, self.prompt_set, self.stats),
+            "## Generation",
+            *sections.generation(spec, self.prompt_set, self.stats),
+            "## Filtering",
+            *sections.filtering(spec, self.stats),
+            "## Tokens",
+            *sections.tokens(self.stats),
+            *(f"## {markdown.text(own.title)}\n\n{own.text.strip()}" for own in card.sections),
+            "## Rebuilding",
+            f"Built with tracemill {__version__}. `manifest.yaml` is the recipe, with its revisions pinned. "
+            "Fill in your own files, servers and commands, and run:",
+            markdown.block("tracemill run manifest.yaml", "sh"),
+            "`stats.json` holds these figures, and `provenance.json` the teacher of each row.",
+        ]
+        return "\n\n".join(parts) + "\n"
+
+    def _front_matter(self) -> dict[str, Any]:
+        spec, card = self.dataset.spec, self.dataset.spec.publish.card
+        configs = [config for config in self.configs if config.files]
+        hub_uris = [source.uri for source in spec.sources if source.uri and is_hub(source.uri)]
+        fields = {
+            "pretty_name": card.title,
+            "license": card.license,
+            "language": card.language,
+            "tags": list(dict.fromkeys([*card.tags, "synthetic", "tracemill"])),
+            "source_datasets": list(
+                dict.fromkeys(uri.removeprefix(HUB_PREFIX).rstrip("/") for uri in hub_uris)
+            ),
+            "configs": [
+                {
+                    "config_name": config.name,
+                    "data_files": [{"split": split, "path": paths} for split, paths in config.files.items()],
+                }
+                for config in configs
+            ],
+            "dataset_info": [{"config_name": config.name, "features": config.features} for config in configs],
+        }
+        return {name: value for name, value in fields.items() if value}
+
+    def _opening(self) -> Iterator[str]:
+        spec, stats = self.dataset.spec, self.stats
+        if spec.publish.card.description:
+            yield spec.publish.card.description.strip()
+        models = ", ".join(dict.fromkeys(markdown.text(teacher.public_model) for teacher in spec.teachers))
+        yield (
+            f"{sum(stats.rows.values()):,} rows, distilled from {models} on {stats.prompts:,} prompts. "
+            f"Of {stats.rollouts:,} rollouts, {stats.kept:,} were kept "
+            f"({markdown.share(stats.kept, stats.rollouts)})."
+        )
+        if spec.limit:
+            yield f"**This is a trial** on a random sample of at most {spec.limit:,} prompts."
+        if spec.has_restricted and self.public:
+            yield (
+                f"{stats.withheld:,} of the kept rollouts are on restricted rows, and are not republished. "
+                "`withheld.jsonl` names those rows, each with its number of traces. "
+                "The figures below include them."
+            )
+        elif spec.has_restricted:
+            yield "**Do not republish this copy**: it holds the rows of restricted sources."
+
+    def _format(self) -> Iterator[str]:
+        spec, publish = self.dataset.spec, self.dataset.spec.publish
+        yield LAYOUTS[publish.layout].summary
+        sizes = [
+            (config.name, split, size) for config in self.configs for split, size in config.sizes.items()
+        ]
+        if len(sizes) > 1:
+            yield markdown.table(["Configuration", "Split", "Rows"], sizes)
+        if len(self.configs) > 1:
+            yield "`wrong` holds the rollouts that the verifier did not accept, each with its `verdict`."
+        if self.example:
+            yield "The first row, shortened:"
+            yield markdown.block(json.dumps(_shortened(self.example), indent=2, ensure_ascii=False), "json")
+        if retyped := dict.fromkeys(column for config in self.configs for column in config.retyped):
+            names = ", ".join(map(markdown.text, retyped))
+            yield f"Values of several types came together in {names}. Those that were not text are JSON text."
+        if spec.resplit:
+            yield (
+                "The sources were joined and split anew before any filter, as `train_test_split` does with "
+                f"`test_size={spec.resplit.test_size:.12g}, seed={spec.resplit.seed}`."
+            )
+        if publish.shuffle_seed is None:
+            yield "Rows are in the order of the sources."
+        else:
+            yield f"Each split is shuffled, as `shuffle(seed={publish.shuffle_seed})` does in `datasets`."
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _shortened(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_shortened, value[:_EXAMPLE_ITEMS]), *(["…"] if len(value) > _EXAMPLE_ITEMS else [])]
+    if isinstance(value, Blob | bytes):
+        return f"({(isinstance(value, Blob) and value.image_type) or 'bytes'})"
+    return f"{value[:_EXAMPLE_CHARS]}…" if isinstance(value, str) and len(value) > _EXAMPLE_CHARS else value

@@ -1,0 +1,98 @@
+"""The recipe as others may see it: revisions pinned, and no private place, command or secret's name."""
+
+import re
+from typing import Any
+
+import yaml
+
+from tracemill import __version__
+from tracemill.core.uris import is_hub
+from tracemill.sources.base import Source
+from tracemill.spec.dataset import TraceDataset
+from tracemill.spec.teacher import Teacher
+from tracemill.store.markers import PromptSet
+
+_PRIVATE = {
+    "": ("storage", "pod", "suspend"),
+    "prompt": ("imageFolders",),
+    "publish": ("uri", "restrictedUri", "token"),
+}
+
+
+def source_name(source: Source) -> str:
+    return source.dataset_ref or _public_uri(source.uri or "")
+
+
+def shareable_manifest(dataset: TraceDataset, prompt_set: PromptSet) -> str:
+    spec, written = dataset.spec, dataset.spec.written()
+    for parent, names in _PRIVATE.items():
+        for name in names:
+            (written.get(parent, {}) if parent else written).pop(name, None)
+    for source, facts in zip(written["sources"], prompt_set.sources, strict=True):
+        if is_hub(source.get("uri", "")) and facts.revision:
+            source["revision"] = facts.revision
+    _hide_places([written["sources"], written.get("filters")])
+    written["teachers"] = [_teacher(teacher, prompt_set.revisions[teacher.name]) for teacher in spec.teachers]
+    document = {"apiVersion": dataset.api_version, "kind": dataset.kind, "metadata": {"name": dataset.name}}
+    return yaml.safe_dump(document | {"spec": written}, sort_keys=False, allow_unicode=True)
+
+
+def provenance(dataset: TraceDataset, prompt_set: PromptSet) -> dict[str, Any]:
+    spec = dataset.spec
+    sources = [
+        {
+            "datasetRef" if source.dataset_ref else "uri": source_name(source),
+            "config": source.config,
+            "split": source.split,
+            "revision": facts.revision,
+            "restricted": source.restricted is not None,
+            "rows": facts.rows,
+        }
+        for source, facts in zip(spec.sources, prompt_set.sources, strict=True)
+    ]
+    teachers = {
+        teacher.name: {
+            "model": teacher.public_model,
+            "revision": prompt_set.revisions[teacher.name],
+            "engine": teacher.backend.describe(),
+            "labels": dict(sorted(teacher.labels.items())),
+        }
+        for teacher in spec.teachers
+    }
+    return {"dataset": dataset.name, "tracemill": __version__, "sources": sources, "teachers": teachers}
+
+
+def _public_uri(uri: str) -> str:
+    """A Hub dataset's name, or else only the file's, and the parts of its path that become columns."""
+    if is_hub(uri):
+        return uri
+    *folders, name = uri.partition("://")[2].split("/")[1:] or [""] if "://" in uri else uri.split("/")
+    named = [part for part in folders if re.search(r"\{\w+\}", part)]
+    return "/".join([*named, name]) or "*"
+
+
+def _hide_places(node: Any) -> None:
+    """In sources, those of rules too, and in plugins' options."""
+    if isinstance(node, dict):
+        node.pop("token", None)
+        for name, value in node.items():
+            if isinstance(value, str) and name in ("uri", "url"):
+                node[name] = _public_uri(value)
+            elif name != "columns":
+                _hide_places(value)
+    elif isinstance(node, list):
+        for item in node:
+            _hide_places(item)
+
+
+def _teacher(teacher: Teacher, revision: str | None) -> dict[str, Any]:
+    written = teacher.written()
+    written.pop("pod", None)
+    if teacher.public_model != teacher.model:
+        written["model"] = f"./{teacher.public_model}"
+    pinned = {"name": written.pop("name"), "model": written.pop("model")} | (
+        {"revision": revision} if revision else {}
+    )
+    written.pop("revision", None)
+    written.pop(teacher.kind)
+    return pinned | written | {teacher.kind: teacher.backend.shareable()}

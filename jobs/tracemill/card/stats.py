@@ -1,0 +1,52 @@
+"""The content of `stats.json`. It holds no time, so that the same run gives the same file."""
+
+from msgspec import Struct, field
+
+
+class Tokens(Struct, rename="camel"):
+    """Completion tokens, but for `prompt`. What was in flight at a kill is not among them."""
+
+    prompt: int = 0
+    drawn: int = 0  # kept + discarded + redrawn
+    kept: int = 0
+    discarded: int = 0
+    redrawn: int = 0
+
+
+class Totals(Struct, rename="camel"):
+    prompts: int = 0
+    rollouts: int = 0
+    kept: int = 0
+    failed: int = 0
+    dropped: dict[str, int] = {}
+
+
+class TeacherStats(Totals):
+    model: str = ""
+    tokens: Tokens = field(default_factory=Tokens)
+    outcomes: dict[str, int] = {}  # the verifier's
+    censored: bool = False  # some prompts were stopped early, so the share of correct rollouts is biased
+    cost: float | None = None
+
+
+class SourceStats(Totals):
+    name: str = ""
+    repaired_rows: int = 0
+    skipped_files: int = 0
+
+
+class Stats(Totals):
+    rows: dict[str, int] = {}  # by split
+    withheld: int = 0  # kept rollouts of restricted rows, which are not in these files
+    observed: dict[str, int] = {}  # what each `observe` rule would drop of the kept rollouts
+    avoided: dict[str, int] = {}  # of the dropped rollouts, those that were never drawn
+    dropped_tokens: dict[str, int] = {}
+    cut: int = 0
+    redrawn: int = 0
+    estimated: int = 0  # rollouts whose tokens the teacher did not count
+    tokens: Tokens = field(default_factory=Tokens)
+    cost: float | None = None
+    teachers: dict[str, TeacherStats] = {}
+    sources: list[SourceStats] = []
+    length_percentiles: dict[str, float] = {}  # completion tokens of the kept rollouts
+    score_percentiles: dict[str, dict[str, float]] = {}  # by rule, of every rollout that it measured

@@ -1,0 +1,108 @@
+"""The commands that look into a storage."""
+
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from tracemill.cli import options
+from tracemill.cli.overrides import Overrides
+from tracemill.cli.session import session
+from tracemill.core.errors import ManifestError
+
+if TYPE_CHECKING:
+    from tracemill.stages.run import Run
+
+
+def _runs(files: list[Path], storage: str | None, name: str | None) -> list["Run"]:
+    from tracemill.stages.run import Run
+
+    manifests = Overrides(storage=storage).load(files)
+    runs = [Run(dataset, file.absolute().parent, read_only=True) for dataset, file in manifests]
+    if chosen := [run for run in runs if name in (None, run.dataset.name)]:
+        return chosen
+    raise ManifestError(f"--dataset: must be one of {', '.join(run.dataset.name for run in runs)}")
+
+
+def report(
+    files: options.Files,
+    output: Annotated[Path | None, Option("--output", "-o", help="The default is NAME-report.html.")] = None,
+    dataset: options.DatasetChoice = None,
+    storage: options.Storage = None,
+) -> None:
+    """Write one HTML page on the latest run, with a slider for each rule's bound."""
+    with session():
+        from tracemill.report import write_report
+        from tracemill.stages.results import Results
+
+        run = _runs(files, storage, dataset)[-1]
+        output = output or Path(f"{run.dataset.name}-report.html")
+        write_report(Results.latest(run.storage, run.dataset.name), output)
+        print(f"Wrote {output}")
+
+
+def dropped(
+    files: options.Files,
+    rule: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Only what this rule dropped, or would drop if it only observes."),
+    ] = None,
+    failed: Annotated[bool, Option("--failed", help="List the failed rollouts instead.")] = False,
+    count: Annotated[
+        int | None,
+        Option("--count", "-n", min=1, help="At most this many. By default 10, or all into a file."),
+    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write them to this Parquet file.")] = None,
+    dataset: options.DatasetChoice = None,
+    storage: options.Storage = None,
+) -> None:
+    """List the latest run's dropped rollouts, in random order. Restricted text is left out."""
+    with session():
+        from tracemill.report.dropped import as_text, dropped_rows, write_parquet
+        from tracemill.stages.results import Results
+
+        run = _runs(files, storage, dataset)[-1]
+        results = Results.latest(run.storage, run.dataset.name)
+        rows = itertools.islice(dropped_rows(results, rule, failed=failed), count or (None if output else 10))
+        if output:
+            print(f"Wrote {write_parquet(results, rows, output):,} rows to {output}")
+        else:
+            print("\n".join(map(as_text, rows)) or "There are none.")
+
+
+def storage(
+    files: options.Files,
+    prune: Annotated[bool, Option("--prune", help="Remove what is unused, except rollouts.")] = False,
+    prune_rollouts: Annotated[
+        bool,
+        Option(
+            "--prune-rollouts", help="Remove unused rollouts too. Going back to them then draws them again."
+        ),
+    ] = False,
+    dataset: Annotated[str | None, Option(metavar="NAME", help="Only this dataset of several.")] = None,
+    storage: options.Storage = None,
+) -> None:
+    """Show what the storage holds, and what serves neither this manifest nor the latest run."""
+    with session():
+        from rich.filesize import decimal
+
+        from tracemill.cli.tables import aligned, shown_path
+        from tracemill.stages.inventory import KINDS, take_inventory
+
+        for run in _runs(files, storage, dataset):
+            found = take_inventory(run)
+            rows = [["", "objects", "size", "unused", "size"]]
+            for kind in KINDS:
+                own = [item for item in found if item.kind == kind]
+                parts = own, [item for item in own if not item.in_use]
+                cells = [(f"{len(part):,}", decimal(sum(item.size for item in part))) for part in parts]
+                rows.append([kind, *cells[0], *cells[1]])
+            print(f"{run.dataset.name}: {shown_path(run.storage_uri)}\n{aligned(rows)}")
+            if prune or prune_rollouts:
+                doomed = [
+                    item for item in found if not item.in_use and (prune_rollouts or item.kind != "rollouts")
+                ]
+                # Markers go first, so that none is left to vouch for what is gone.
+                run.storage.place.delete([item.path for item in reversed(doomed)])
+                print(f"Removed {len(doomed):,} objects, {decimal(sum(item.size for item in doomed))}.\n")

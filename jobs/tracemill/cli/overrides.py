@@ -1,0 +1,124 @@
+"""Changes from the command line, so that a cluster's manifest can be tried without editing it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tracemill.core.errors import ManifestError
+from tracemill.core.uris import absolute, is_hub
+from tracemill.spec.dataset import TraceDataset
+from tracemill.spec.load import Manifest, in_dependency_order, load_manifests, parse_dataset
+from tracemill.spec.teacher import Teacher
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Overrides:
+    limit: int | None = None
+    storage: str | None = None
+    publish: str | None = None
+    teacher: str | None = None
+    model: str | None = None
+    api_key_env: str | None = None
+    settings: Sequence[str] = ()
+
+    def load(self, files: Sequence[Path]) -> list[Manifest]:
+        """Every dataset in the files, each after those that it reads."""
+        manifests = load_manifests(files)
+        if self.api_key_env and "://" not in (self.teacher or ""):
+            raise ManifestError("--api-key-env needs --teacher URL")
+        names = [manifest.dataset.name for manifest in manifests]
+        settings = [_parsed(setting, names) for setting in self.settings]
+        changed = []
+        for dataset, file in manifests:
+            document = dataset.written()
+            self._change(document["spec"], dataset, several=len(manifests) > 1)
+            for _, path, value in (setting for setting in settings if setting[0] in (None, dataset.name)):
+                _set(document["spec"], path, value)
+            try:
+                changed.append(Manifest(parse_dataset(document), file))
+            except ManifestError as error:
+                raise ManifestError(f"{file}, as the command line changes it: {error}") from None
+        return in_dependency_order(changed)
+
+    def _change(self, spec: Fields, dataset: TraceDataset, *, several: bool) -> None:
+        if self.limit:
+            spec["limit"] = self.limit
+        if self.storage:
+            spec["storage"] = {"uri": f"{absolute(self.storage, Path.cwd()).rstrip('/')}/{dataset.name}"}
+        if self.teacher or self.model:
+            spec["teachers"] = [
+                self._teacher(index, teacher) for index, teacher in enumerate(dataset.spec.teachers)
+            ]
+        if self.publish or self.teacher or self.model:
+            # A trial must never replace the real dataset, nor its restricted twin.
+            publish = spec.setdefault("publish", {})
+            storage = spec.get("storage", {}).get("uri", f".tracemill/{dataset.name}").rstrip("/")
+            publish["uri"] = f"{storage}/trial"
+            if "restrictedUri" in publish:
+                publish["restrictedUri"] = f"{storage}/trial-restricted"
+            if self.publish:
+                joint = "-" if is_hub(self.publish) else "/"
+                suffix = f"{joint}{dataset.name}" if several else ""
+                publish["uri"] = absolute(self.publish, Path.cwd()).rstrip("/") + suffix
+            if not is_hub(publish["uri"]):
+                publish.pop("token", None)
+
+    def _teacher(self, index: int, teacher: Teacher) -> Fields:
+        fields = teacher.written()
+        fields["sampling"] = {"ifUnsupported": "omit"} | fields.get("sampling", {})
+        if self.model:
+            fields.pop("revision", None)
+            fields["model"] = str(Path(self.model).resolve()) if self.model.startswith(".") else self.model
+            if index:  # teachers that became the same model would share their answers
+                fields["seed"] = (teacher.seed or 0) + index
+        if self.teacher in ("local", "vllm"):
+            del fields[teacher.kind]
+            fields |= {self.teacher: {}, "seesRestricted": teacher.takes_restricted}
+        elif self.teacher and "://" in self.teacher:
+            del fields[teacher.kind]
+            key = {"apiKey": {"secret": "command-line", "key": self.api_key_env}} if self.api_key_env else {}
+            # The manifest's trust was in another server.
+            fields |= {"endpoint": {"url": self.teacher, **key}, "seesRestricted": False}
+        elif self.teacher:
+            raise ManifestError("--teacher must be local, vllm or a URL such as http://localhost:8000/v1")
+        return fields
+
+
+def _parsed(setting: str, datasets: list[str]) -> tuple[str | None, str, Any]:
+    target, equals, text = setting.partition("=")
+    name, _, path = target.rpartition(":")
+    if not (equals and path):
+        raise ManifestError(f"--set {target}: must have the form PATH=VALUE")
+    if name and name not in datasets:
+        raise ManifestError(f"--set {target}: there is no dataset named {name}")
+    try:
+        return name or None, path.removeprefix("spec."), yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ManifestError(f"--set {target}: the value is not YAML; put text in quotes") from None
+
+
+def _set(spec: Fields, path: str, value: Any) -> None:
+    """An item of a list is picked by its index or its name."""
+    node: Any = spec
+    *parents, last = path.replace("[", ".").replace("]", "").split(".")
+    for part in parents:
+        key = _key(node, part, path)
+        node = node.setdefault(key, {}) if isinstance(node, dict) else node[key]
+    key = _key(node, last, path)
+    node[key] = value
+    if value is None:
+        del node[key]
+
+
+def _key(node: Any, part: str, path: str) -> str | int:
+    if isinstance(node, dict):
+        return part
+    for index, item in enumerate(node if isinstance(node, list) else ()):
+        if part == str(index) or (isinstance(item, dict) and item.get("name") == part):
+            return index
+    raise ManifestError(f"--set {path}: there is no {part} to set")

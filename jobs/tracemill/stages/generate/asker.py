@@ -1,0 +1,107 @@
+"""Draws one rollout: from a prompt to the record that is stored."""
+
+import asyncio
+import itertools
+import math
+import secrets
+import time
+from functools import lru_cache, partial
+
+from tracemill.core.errors import RowError
+from tracemill.core.hashing import digest
+from tracemill.core.logs import log
+from tracemill.core.reasoning import CLOSE
+from tracemill.core.records import CUT, WITHHELD, Prompt, Reply, Rollout
+from tracemill.rules.compression import CUT_MARGIN, LoopWatcher, ratio
+from tracemill.stages.generate.progress import Progress
+from tracemill.stages.ledger import Entry, Ledger
+from tracemill.store.storage import Storage
+from tracemill.teachers.base import Engine, Question
+
+_CACHED_IMAGES = 16  # a prompt's rollouts start close together
+_REPLIES_TO_SHOW_REASONING = 20
+
+
+class Asker:
+    def __init__(self, storage: Storage, ledger: Ledger, engine: Engine, progress: Progress) -> None:
+        self._ledger = ledger
+        self._engine = engine
+        self._progress = progress
+        self._blob = lru_cache(_CACHED_IMAGES)(storage.blob)
+        self._watch = partial(LoopWatcher, ledger.cut_bound) if ledger.cut_bound else None
+        self._seed = None if "seed" in ledger.teacher.unsupported else ledger.asking.seed
+        self._worker, self._serials = secrets.token_hex(4), itertools.count()
+        self._replies_without_reasoning = 0 if ledger.asking.thinking else None
+
+    async def ask(self, entry: Entry, number: int) -> Rollout:
+        prompt, ledger, progress = entry.prompt, self._ledger, self._progress
+        images = await asyncio.to_thread(self._images, prompt) if prompt.images else []
+        question = Question(prompt.system, prompt.turns, images, self._seed_of(prompt, number), self._watch)
+        started, error = time.monotonic(), None
+        progress.in_flight += 1
+        try:
+            reply = await self._engine.ask(question)
+        except RowError as refusal:
+            reply, error = Reply("", None, "error", 0, 0), WITHHELD if prompt.restricted else str(refusal)
+            progress.failed += 1
+        else:
+            self._count(reply, time.monotonic() - started)
+        finally:
+            progress.in_flight -= 1
+        return Rollout(
+            digest=prompt.digest,
+            copy=prompt.copy,
+            number=number,
+            attempt=entry.next_attempt(number) if entry.set_aside else 0,
+            draw=f"{time.time_ns():016x}{self._worker}{next(self._serials):x}",
+            finish=reply.finish,
+            prompt_tokens=reply.prompt_tokens,
+            completion_tokens=reply.completion_tokens,
+            estimated=reply.estimated,
+            context_length=ledger.context_length,
+            cut_ratio=self._cut_ratio(reply) if reply.finish == CUT else None,
+            retry_round=ledger.retry_round,
+            error=error,
+            content=reply.content,
+            reasoning=reply.reasoning,
+        )
+
+    def warn_of_missing_reasoning(self) -> None:
+        if self._replies_without_reasoning:
+            log.warning(
+                "thinking is on, but no reply has any reasoning; check the model and the reasoning parser",
+                teacher=self._ledger.teacher.name,
+                replies=self._replies_without_reasoning,
+            )
+        self._replies_without_reasoning = None
+
+    def _images(self, prompt: Prompt) -> list[tuple[str, bytes]]:
+        return [(str(image.image_type), self._blob(image.digest)) for image in prompt.images]
+
+    def _seed_of(self, prompt: Prompt, number: int) -> int | None:
+        if self._seed is None:
+            return None
+        # Hashed, because neighbouring seeds can give related samples.
+        return int(digest(self._seed, prompt.digest, prompt.copy, number)[:8], 16) >> 1
+
+    def _cut_ratio(self, reply: Reply) -> float:
+        """Always over the bound that cut it, or the next run would draw it again."""
+        floor = math.nextafter((self._ledger.cut_bound or 0) * CUT_MARGIN, math.inf)
+        return max(floor, ratio((reply.reasoning or "") + reply.content))
+
+    def _count(self, reply: Reply, seconds: float) -> None:
+        progress = self._progress
+        progress.drawn += 1
+        progress.cut += reply.finish == CUT
+        progress.prompt_tokens += reply.prompt_tokens
+        progress.completion_tokens += reply.completion_tokens
+        if progress.on_reply:
+            progress.on_reply(seconds)
+        if self._replies_without_reasoning is None:
+            return
+        if reply.reasoning or CLOSE in reply.content:
+            self._replies_without_reasoning = None
+        elif reply.finish == "stop":
+            self._replies_without_reasoning += 1
+            if self._replies_without_reasoning == _REPLIES_TO_SHOW_REASONING:
+                self.warn_of_missing_reasoning()

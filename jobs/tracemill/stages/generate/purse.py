@@ -1,0 +1,53 @@
+"""Keeps one worker within its share of a budget."""
+
+import asyncio
+import math
+
+from tracemill.core.records import Prompt, Rollout
+from tracemill.spec.teacher import Teacher
+from tracemill.stages.survey import guess_prompt_tokens
+
+
+class Purse:
+    """A draw starts only if something would be left after all those in flight ran to their cap.
+
+    So the budget is passed by about one rollout, however high the concurrency.
+    """
+
+    def __init__(self, teacher: Teacher, allowance: float) -> None:
+        self._teacher = teacher
+        self._left = allowance
+        self._reserved: list[float] = []
+        self._dearest = 0.0
+        self._turn = asyncio.Lock()  # first come, first served, to keep the prompts in hash order
+        self._paid = asyncio.Event()
+
+    @property
+    def empty(self) -> bool:
+        return self._left <= 0
+
+    async def reserve(self, prompt: Prompt) -> float | None:
+        """What to hand back to `pay`, or None if the budget is spent."""
+        async with self._turn:
+            while not self.empty:
+                if sum(self._reserved) < self._left:
+                    self._reserved.append(self._worst_case(prompt))
+                    return self._reserved[-1]
+                self._paid.clear()
+                await self._paid.wait()
+        return None
+
+    def pay(self, reserved: float, rollout: Rollout) -> None:
+        cost = self._teacher.spend(rollout.prompt_tokens, rollout.completion_tokens)
+        self._reserved.remove(reserved)
+        self._left -= cost
+        self._dearest = max(self._dearest, cost)
+        self._paid.set()
+
+    def _worst_case(self, prompt: Prompt) -> float:
+        cap = self._teacher.sampling.max_tokens
+        if not self._dearest:  # a chat template or an image can make a prompt far longer than its text
+            return math.inf
+        if cap is None:
+            return 2 * self._dearest
+        return max(self._dearest, self._teacher.spend(guess_prompt_tokens(prompt), cap))

@@ -1,0 +1,62 @@
+"""Builds the dataset on local disk, and hands it to its destination whole."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tracemill.card.counter import StatsCounter
+from tracemill.core.errors import GateError, TracemillError
+from tracemill.spec.orders import Prepared, Released
+from tracemill.stages import gates
+from tracemill.stages.publish.edition import Edition
+from tracemill.stages.publish.rows import RowMaker
+from tracemill.stages.results import Results
+from tracemill.stages.run import Run
+
+
+def publish(run: Run, prepared: Prepared, filtered: str) -> Released:
+    results = Results(run.storage, run.dataset, filtered)
+    gates.check_result(run.spec.gates, results.tallies)
+    restricted_destination = run.restricted_destination()
+    maker, counter = RowMaker(run.spec), StatsCounter(run.spec, results.prompt_set, results.verdict_set)
+    with ExitStack() as stack:
+        public = Edition(results, stack, public=True)
+        whole = Edition(results, stack, public=False) if restricted_destination else None
+        for prompt, cases in results.by_prompt():
+            counter.add(prompt, cases)
+            rows, wrong = maker.rows(prompt, cases)
+            if whole:
+                whole.add(prompt, rows, wrong)
+            if not prompt.restricted:
+                public.add(prompt, rows, wrong)
+            elif rows:
+                public.withhold(prompt, sum(case.verdict.status == "kept" for case in cases))
+
+        stats = counter.stats()
+        if (
+            stats.rollouts != counter.asked
+            or stats.kept + stats.failed + sum(stats.dropped.values()) != counter.asked
+        ):
+            raise TracemillError(
+                f"the verdicts do not add up to the {counter.asked:,} rollouts, so nothing is published"
+            )
+        if not (public.rows or public.withheld):
+            raise GateError(
+                f"the {stats.kept:,} kept rollouts give no row in this layout, so nothing is published"
+            )
+        if whole and restricted_destination:
+            with _scratch() as folder:
+                restricted_destination.publish(whole.write(folder, stats), prepared.ticket)
+        with _scratch() as folder:
+            release = public.write(folder, stats)
+            accepted = run.public_destination().publish(release, prepared.ticket)
+        return Released(
+            uri=run.public_uri, version=release.version, rows=len(public.rows), superseded=not accepted
+        )
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="tracemill-") as folder:
+        yield Path(folder)

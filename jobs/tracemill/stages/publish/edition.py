@@ -1,0 +1,104 @@
+"""The files for one audience: the public, or those who may see restricted rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from tracemill.card.page import Config, Page
+from tracemill.card.recipe import provenance, shareable_manifest
+from tracemill.card.stats import Stats
+from tracemill.core.hashing import digest
+from tracemill.core.records import Prompt
+from tracemill.destinations.base import Release
+from tracemill.stages.publish.data_files import DataFiles
+from tracemill.stages.publish.row_set import RowSet
+from tracemill.stages.publish.rows import Row
+from tracemill.stages.publish.shapes import Kind, card_features, holds
+from tracemill.stages.results import Results
+
+_ALL = "all"
+
+
+class Edition:
+    def __init__(self, results: Results, stack: ExitStack, *, public: bool) -> None:
+        self._results = results
+        self._spec = results.dataset.spec
+        self._public = public
+        self.rows = RowSet(stack, self._spec.publish.shuffle_seed)
+        self.wrong = RowSet(stack, self._spec.publish.shuffle_seed)
+        self.withheld = RowSet(stack)
+        self._withheld_traces = 0
+
+    def add(self, prompt: Prompt, rows: list[Row], wrong: list[Row]) -> None:
+        for row in rows:
+            self.rows.add(prompt, row)
+        for row in wrong:
+            self.wrong.add(prompt, row)
+
+    def withhold(self, prompt: Prompt, traces: int) -> None:
+        restricted = self._spec.sources[prompt.source].restricted
+        assert restricted
+        cited = {name: prompt.columns.get(name) for name in restricted.cite_by}
+        self.withheld.add(prompt, Row(cited | {"traces": traces}, []), _ALL)
+        self._withheld_traces += traces
+
+    def write(self, folder: Path, stats: Stats) -> Release:
+        dataset, prompt_set = self._results.dataset, self._results.prompt_set
+        with (folder / "provenance.json").open("wb") as file:
+            # Written by hand around the rows, which do not fit in memory.
+            head = msgspec.json.format(msgspec.json.encode(provenance(dataset, prompt_set)))
+            file.write(head.removesuffix(b"\n}") + b',\n  "rows": [')
+            configs = [self._write_config("default", "data", self.rows, folder, file)]
+            file.write(b"\n  ]\n}\n")
+        if self.wrong:
+            configs.append(self._write_config("wrong", "wrong", self.wrong, folder, None))
+
+        stats = msgspec.structs.replace(stats, rows=self.rows.sizes, withheld=self._withheld_traces)
+        first = next((values for split in self.rows.sizes for values, _, _ in self.rows.read(split)), None)
+        texts = {
+            "README.md": Page(dataset, prompt_set, stats, configs, first, self._public).text(),
+            "manifest.yaml": shareable_manifest(dataset, prompt_set),
+            "stats.json": msgspec.json.format(msgspec.json.encode(stats)).decode() + "\n",
+        }
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        top_files = [*texts, "provenance.json"]
+        if self._public and self._spec.has_restricted:
+            top_files.append(self._write_withheld(folder))
+
+        files = [path for config in configs for paths in config.files.values() for path in paths]
+        splits = ("train", "test") if self._spec.resplit else ("train",)
+        empty = [split for split in splits if split not in self.rows.sizes]
+        return Release(folder, files, top_files, digest(files), empty)
+
+    def _write_config(
+        self, name: str, stem: str, rows: RowSet, folder: Path, credits: BinaryIO | None
+    ) -> Config:
+        writer = DataFiles(rows.columns, self._spec.publish.format, self._results.storage.blob)
+        id_column, separator = self._spec.id_column, b""
+
+        def credited(split: str) -> Iterator[tuple[dict[str, Any], int]]:
+            nonlocal separator
+            for values, teachers, size in rows.read(split):
+                if credits:
+                    credit = {"id": values[id_column], "split": split, "teachers": teachers}
+                    credits.write(separator + b"\n    " + msgspec.json.encode(credit, enc_hook=_unnamed))
+                    separator = b","
+                yield values, size
+
+        files = {split: writer.write(credited(split), folder, f"{stem}/{split}") for split in rows.sizes}
+        retyped = [column for column, shape in rows.columns.items() if holds(shape, Kind.MIXED)]
+        return Config(name, files, rows.sizes, card_features(writer.stored), retyped)
+
+    def _write_withheld(self, folder: Path) -> str:
+        with (folder / "withheld.jsonl").open("wb") as file:
+            for values, _, _ in self.withheld.read(_ALL) if self.withheld else ():
+                file.write(msgspec.json.encode(values, enc_hook=_unnamed) + b"\n")
+        return "withheld.jsonl"
+
+
+def _unnamed(_file: object) -> None:
+    """A file is no way to name a row."""

@@ -1,0 +1,48 @@
+"""Rows on local disk, read back in their published order. Memory holds about 30 bytes for each."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from tracemill.core.records import Prompt
+from tracemill.stages.publish.rows import Row
+from tracemill.stages.publish.shapes import Shape, widen_row
+from tracemill.store.packing import pack, unpack
+from tracemill.store.spool import Spool, open_spool
+
+
+class RowSet:
+    def __init__(self, stack: ExitStack, shuffle_seed: int | None = None) -> None:
+        self.columns: dict[str, Shape] = {}
+        self._shuffle_seed = shuffle_seed
+        self._spools: dict[str, Spool] = defaultdict(lambda: stack.enter_context(open_spool()))
+        self._positions: dict[str, array[int]] = defaultdict(lambda: array("q"))
+
+    def __len__(self) -> int:
+        return sum(self.sizes.values())
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """By split, `train` first. An empty split is not among them."""
+        return {split: len(self._spools[split]) for split in sorted(self._spools, reverse=True)}
+
+    def add(self, prompt: Prompt, row: Row, split: str | None = None) -> None:
+        widen_row(self.columns, row.values)
+        self._spools[split or prompt.split].append(pack(row))
+        self._positions[split or prompt.split].append(prompt.position)
+
+    def read(self, split: str) -> Iterator[tuple[dict[str, Any], list[str], int]]:
+        """Each row's values, its teachers, and its size without files."""
+        spool = self._spools[split]
+        order = np.argsort(np.frombuffer(self._positions[split], dtype=np.int64), kind="stable")
+        if self._shuffle_seed is not None:
+            # The same swaps as `order[permutation(n)]`, without two more arrays.
+            np.random.default_rng(self._shuffle_seed).shuffle(order)
+        for index in order.data:
+            packed = spool[index]
+            values, teachers = unpack(packed)
+            yield values, teachers, len(packed)

@@ -1,0 +1,117 @@
+"""Makes the published rows of one prompt."""
+
+from typing import Any, NamedTuple
+
+from tracemill.core.errors import ManifestError, RowError
+from tracemill.core.records import CUT, Case, Prompt, Verdict
+from tracemill.core.templates import template
+from tracemill.layouts import LAYOUTS
+from tracemill.layouts.base import Draft, Group, Pick
+from tracemill.layouts.messages import Messages
+from tracemill.sources.values import Cleaner
+from tracemill.spec.dataset import Spec
+
+
+class Row(NamedTuple):
+    values: dict[str, Any]
+    teachers: list[str]
+
+
+class RowMaker:
+    def __init__(self, spec: Spec) -> None:
+        publish = self._publish = spec.publish
+        self._id = spec.id_column
+        self._layout = LAYOUTS[publish.layout](
+            structured=bool(spec.prompt.reply_schema), explode=publish.explode
+        )
+        self._wrong_layout = Messages(structured=False, explode=None)
+        self._teachers = {teacher.name: teacher.in_templates for teacher in spec.teachers}
+        self._templates = {name: template(publish.columns[name]) for name in sorted(publish.columns)}
+        self._repeats = any(teacher.rollouts > 1 for teacher in spec.teachers)
+        self._other_rules = [
+            (index, item.rule)
+            for index, item in enumerate(spec.filters)
+            if not (item.observe or item.rule.needs_verifier)
+        ]
+
+    def rows(self, prompt: Prompt, cases: list[Case]) -> tuple[list[Row], list[Row]]:
+        """Those of the dataset, and those of its configuration `wrong`."""
+        kept = [self._pick(case) for case in cases if case.verdict.status == "kept"]
+        unaccepted = []
+        if self._publish.wrong or self._layout.needs_wrong:
+            unaccepted = [self._pick(case) for case in cases if self._is_only_unaccepted(case.verdict)]
+        group = Group(prompt, kept, [pick for pick in unaccepted if pick.outcome == "wrong"])
+        rows = [self._row(prompt, draft) for draft in self._layout.drafts(group)]
+        if not self._publish.wrong:
+            return rows, []
+        drafts = self._wrong_layout.drafts(Group(prompt, unaccepted, []))
+        return rows, [self._wrong_row(prompt, draft) for draft in drafts]
+
+    def _pick(self, case: Case) -> Pick:
+        verdict = case.verdict
+        assert case.reply
+        model = self._teachers[verdict.teacher]["model"]
+        return Pick(
+            verdict.teacher, model, verdict.number, case.reply, verdict.completion_tokens, verdict.outcome
+        )
+
+    def _is_only_unaccepted(self, verdict: Verdict) -> bool:
+        """A rule that keeps test questions or private text out of the dataset must do so here too."""
+        if verdict.outcome in (None, "correct") or verdict.status == "failed" or verdict.finish == CUT:
+            return False
+        scores = ((rule, verdict.scores[index]) for index, rule in self._other_rules)
+        return all(score is None or rule.passes(score) for rule, score in scores)
+
+    def _selected(self, prompt: Prompt, carried: bool) -> dict[str, Any]:
+        if self._publish.select is None:
+            return prompt.columns if carried else {}
+        return {name: prompt.columns.get(name) for name in self._publish.select}
+
+    def _row(self, prompt: Prompt, draft: Draft) -> Row:
+        own, pick = draft.own, draft.picks[0]
+        if self._layout.indexes_ids and own:  # a teacher wrote these
+            own = Cleaner().clean(own)
+            if self._id in own:
+                own[f"reply_{self._id}"] = own.pop(self._id)
+        values = {self._id: None, **self._selected(prompt, self._layout.carries_source), **own}
+        values[self._id] = self._row_id(prompt, draft) if self._layout.indexes_ids else prompt.id
+        if self._templates:
+            values |= self._templated(prompt, own, pick, draft.item)
+        return Row(values, list(dict.fromkeys([pick.teacher for pick in draft.picks])))
+
+    def _wrong_row(self, prompt: Prompt, draft: Draft) -> Row:
+        pick = draft.picks[0]
+        values = {self._id: None, **self._selected(prompt, self._layout.carries_source), **draft.own}
+        return Row(values | {self._id: prompt.id, "verdict": pick.outcome}, [pick.teacher])
+
+    def _row_id(self, prompt: Prompt, draft: Draft) -> str | int:
+        """The manifest decides which parts there are, so that an id stays when its siblings are dropped."""
+        pick = draft.picks[0]
+        parts = [
+            pick.teacher if len(self._teachers) > 1 else None,
+            pick.number if self._repeats else None,
+            draft.item,
+        ]
+        indexes = [str(part) for part in parts if part is not None]
+        return ".".join([str(prompt.id), *indexes]) if indexes else prompt.id
+
+    def _templated(self, prompt: Prompt, own: dict[str, Any], pick: Pick, item: int | None) -> dict[str, Any]:
+        reply, row_id = pick.reply, prompt.id if item is None else f"{prompt.id}.{item}"
+        seen = {
+            "id": row_id,
+            **prompt.columns,
+            **(own if self._layout.indexes_ids else {}),
+            self._id: row_id,
+            "reply": {"response": reply.response, "reasoning": reply.reasoning, "answer": reply.answer},
+            "teacher": self._teachers[pick.teacher],
+            "rollout": pick.number,
+            "verdict": pick.outcome,
+        }
+        values = {}
+        for name, used in self._templates.items():
+            try:
+                values[name] = used.value(seen, f"publish.columns.{name}")
+            except RowError as error:
+                cause = f"publish.columns.{name} fails" if prompt.restricted else error
+                raise ManifestError(f"{cause} ({prompt.origin})") from None
+        return values
