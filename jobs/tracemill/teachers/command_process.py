@@ -101,5 +101,7 @@ class _Run(asyncio.SubprocessProtocol):
         if status < 0:
             raise Failure("broken", f"was ended by signal {-status}")
         if status:
-            raise Failure("rate-limit" if status == os.EX_TEMPFAIL else "broken", f"exited with status {status}")
+            raise Failure(
+                "rate-limit" if status == os.EX_TEMPFAIL else "broken", f"exited with status {status}"
+            )
         return text.rstrip("\r\n"), "stop"

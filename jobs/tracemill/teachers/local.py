@@ -1,7 +1,9 @@
 """A teacher in this process, through transformers."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from tracemill.core.model import SecretRef
 from tracemill.teachers.base import Asking, Backend, Engine, Setting
@@ -12,15 +14,36 @@ class Local(Backend):
 
     holds_weights: ClassVar[bool] = True
 
+    device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:[0-9]{1,2})?)$")] | None = None
+    """`cpu`, `mps`, `cuda` or `cuda:N`. By default CUDA, else MPS, else the CPU."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """By default `float32` on a CPU, and the model's own elsewhere."""
+    concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Rollouts in one batch. By default 16, or 4 with images."""
+    max_model_len: Annotated[int, Field(ge=1)] | None = None
+    """The context length, by default the model's. Raising it draws again what the old one refused or
+    cut short."""
     token: SecretRef | None = None
     """A Hub token, for a private or gated model."""
+
+    def unsupported(self, model: str) -> frozenset[str]:
+        return frozenset({"reasoning_effort"})
+
+    @property
+    def context_length(self) -> int | None:
+        return self.max_model_len
 
     @property
     def hub_token(self) -> SecretRef | None:
         return self.token
 
+    def shareable(self) -> dict[str, Any]:
+        return {name: value for name, value in self.written().items() if name in ("dtype", "maxModelLen")}
+
     def describe(self) -> str:
         return "transformers"
 
     def connect(self, asking: Asking, setting: Setting) -> AbstractAsyncContextManager[Engine]:
-        raise NotImplementedError
+        from tracemill.teachers.local_engine import open_local_engine
+
+        return open_local_engine(self, asking, setting)

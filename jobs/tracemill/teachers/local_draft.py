@@ -1,0 +1,85 @@
+"""One reply of a local model, as it grows."""
+
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from tracemill.core.errors import ManifestError, RowError
+from tracemill.core.reasoning import CLOSE
+from tracemill.core.records import CUT, Reply
+from tracemill.teachers.base import Question
+from tracemill.teachers.local_model import LocalModel
+from tracemill.teachers.local_sampling import Grammar, Sampler
+
+
+class Draft:
+    def __init__(
+        self, model: LocalModel, grammar: Grammar | None, question: Question, reply: Future[Reply]
+    ) -> None:
+        self.prompt = model.encode(question)
+        self._model = model
+        self._schema = grammar
+        self._question = question
+        self._reply = reply
+        self._cap = min(model.sampling["max_tokens"], model.context - len(self.prompt.tokens))
+        self.start_over()
+
+    def start_over(self) -> None:
+        model, question = self._model, self._question
+        self.tokens: list[int] = []
+        self._sampler = Sampler(model.sampling, self.prompt.tokens, question.seed, model.device)
+        self._grammar = self._schema.fresh() if self._schema else None
+        self._thinking = model.thinks
+        self._watcher = question.watch() if question.watch else None
+        self._decoder = DecodeStream(skip_special_tokens=False)
+        self._text = ""
+
+    @property
+    def done(self) -> bool:
+        """Answered, failed, or no longer awaited."""
+        return self._reply.done()
+
+    def extend(self, logits: Tensor) -> int:
+        """Picks the next token, and hands the reply over if that ends it."""
+        if not logits.max().isfinite():
+            raise ManifestError(f"{self._model.field}.local.dtype: the model's numbers overflow; try float32")
+        grammar = None if self._thinking else self._grammar
+        token = self._sampler.pick(grammar.narrowed(logits) if grammar else logits)
+        self.tokens.append(token)
+        try:
+            if grammar:
+                grammar.advance(token)
+        except RowError as error:
+            self.fail(error)
+        if finish := self._read(token):
+            with suppress(InvalidStateError):
+                self._reply.set_result(
+                    Reply(self._text, None, finish, len(self.prompt.tokens), len(self.tokens))
+                )
+        return token
+
+    def fail(self, error: RowError) -> None:
+        with suppress(InvalidStateError):
+            self._reply.set_exception(error)
+
+    def _read(self, token: int) -> str | None:
+        """Adds the token's text. Returns the finish reason, if there is one."""
+        if token in self._model.end_tokens:
+            return "stop"
+        shown = token not in self._model.hidden_tokens
+        if shown and (piece := self._decoder.step(self._model.tokenizer.backend_tokenizer, token)):
+            self._text += piece
+            if self._thinking and self._find_new(CLOSE, piece) >= 0:
+                self._thinking = False
+            places = [self._find_new(stop, piece) for stop in self._model.sampling.get("stop", ())]
+            if found := [place for place in places if place >= 0]:
+                self._text = self._text[: min(found)]
+                return "stop"
+            if self._watcher and self._watcher(piece):
+                return CUT
+        return "length" if len(self.tokens) >= self._cap else None
+
+    def _find_new(self, wanted: str, piece: str) -> int:
+        return self._text.find(wanted, max(0, len(self._text) - len(piece) - len(wanted) + 1))

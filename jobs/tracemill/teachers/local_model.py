@@ -1,0 +1,216 @@
+"""Loads a model through transformers, and turns questions into its inputs."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import httpx2
+import jinja2
+import torch
+import transformers
+from huggingface_hub.errors import HfHubHTTPError
+from PIL import Image, ImageOps
+
+from tracemill.core.errors import ManifestError, RowError, TemporaryError, TracemillError
+from tracemill.core.logs import log
+from tracemill.core.reasoning import CLOSE, OPEN
+from tracemill.core.records import Turn
+from tracemill.core.text import one_line
+from tracemill.teachers.base import Asking, Question, Setting
+from tracemill.teachers.prompts import chat_messages
+
+if TYPE_CHECKING:
+    from tracemill.teachers.local import Local
+
+# What vLLM, too, takes from a model's generation config.
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+_ASSUMED_CONTEXT = 2048
+
+
+@dataclass
+class Encoded:
+    text: str
+    tokens: list[int]
+    images: list[Image.Image]
+
+
+class LocalModel:
+    def __init__(self, local: "Local", asking: Asking, setting: Setting) -> None:
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        self.field = setting.field
+        self.schema = asking.schema
+        self._switch = {} if asking.thinking is None else {"enable_thinking": asking.thinking}
+        self.device = _device(local.device, f"{self.field}.local.device")
+        dtype = local.dtype or ("float32" if self.device.type == "cpu" else "auto")
+        source = _source(local, asking, setting)
+
+        log.info("loading the model", device=str(self.device))
+        with self._explaining_faults():
+            config = transformers.AutoConfig.from_pretrained(**source)
+            self._sees = self._needs_processor(config, setting.has_images)
+            reader: Any = transformers.AutoProcessor if self._sees else transformers.AutoTokenizer
+            self._processor = reader.from_pretrained(**source)
+            self.tokenizer = self._processor.tokenizer if self._sees else self._processor
+            self.tokenizer.padding_side = "left"
+            self.thinks = self._check_template(asking.thinking)
+            self.context = self._context(config, local.max_model_len)
+            self.network = self._load_weights(source, dtype)
+
+        own = self.network.generation_config
+        defaults = {name: value for name in _MODEL_DEFAULTS if (value := getattr(own, name)) is not None}
+        self.sampling = {
+            "max_tokens": defaults.pop("max_new_tokens", self.context),
+            **defaults,
+            **asking.sampling,
+        }
+        ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        self.end_tokens: set[int] = {*ends, self.tokenizer.eos_token_id} - {None}
+        if not self.end_tokens:
+            raise ManifestError(f"{self.field}.model: it names no token that ends a reply")
+        self.filler = min(self.end_tokens)
+        self.vocabulary: int = config.get_text_config().vocab_size
+        self.hidden_tokens = {
+            number
+            for number, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in (OPEN, CLOSE)
+        }
+        # Blank, so that `generate` applies nothing of its own.
+        self.network.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
+            max_new_tokens=self.context, pad_token_id=self.filler
+        )
+
+    def encode(self, question: Question) -> Encoded:
+        try:
+            text = self._render(question)
+        except jinja2.TemplateError as error:
+            raise RowError(f"the model's chat template refuses the prompt: {one_line(error)}") from None
+        try:
+            images = [_opened(content) for _, content in question.images]
+        except (OSError, ValueError, Image.DecompressionBombError):
+            raise RowError("an image cannot be decoded") from None
+        try:
+            tokens = self._tokenize([text], [images])["input_ids"][0].tolist()
+        except (ValueError, IndexError, StopIteration) as error:  # its text may quote the prompt
+            raise RowError(
+                f"the model cannot take this text with these images ({type(error).__name__})"
+            ) from None
+        if len(tokens) >= self.context:
+            raise RowError(f"the prompt has {len(tokens)} tokens, and the context holds {self.context}")
+        return Encoded(text, tokens, images)
+
+    def text_inputs(self, rows: Sequence[list[int]]) -> dict[str, Any]:
+        width = max(map(len, rows))
+        tokens = [[self.filler] * (width - len(row)) + row for row in rows]
+        mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+        return {
+            "input_ids": torch.tensor(tokens, device=self.device),
+            "attention_mask": torch.tensor(mask, device=self.device),
+        }
+
+    def image_inputs(self, prompts: Sequence[Encoded]) -> dict[str, Any]:
+        inputs = self._tokenize([prompt.text for prompt in prompts], [prompt.images for prompt in prompts])
+        return dict(inputs.to(self.device, dtype=self.network.dtype))
+
+    def _tokenize(self, texts: list[str], images: list[list[Image.Image]]) -> Any:
+        options = {"add_special_tokens": False, "return_tensors": "pt"}  # the template has added them
+        if any(images):
+            return self._processor(text=texts, images=images, padding=True, **options)
+        return self.tokenizer(texts, **options)
+
+    def _render(self, question: Question) -> str:
+        messages = chat_messages(question, images=[{"type": "image"} for _ in question.images])
+        for message in messages:
+            if self._sees and isinstance(message["content"], str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        text: str = self._processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, **self._switch
+        )
+        return text
+
+    def _needs_processor(self, config: Any, has_images: bool) -> bool:
+        can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        can_chat = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder or not (can_see or can_chat):
+            raise ManifestError(f"{self.field}.model: a {config.model_type} model is not a chat model")
+        if has_images and not can_see:
+            raise ManifestError(f"{self.field}.model: a {config.model_type} model takes no images")
+        return has_images or not can_chat
+
+    def _check_template(self, thinking: bool | None) -> bool:
+        """Whether replies begin with reasoning."""
+        template = str(self._processor.chat_template or "")
+        if not template:
+            raise ManifestError(
+                f"{self.field}.model: it has no chat template; use an instruction-tuned model"
+            )
+        opening = self._render(Question(None, [Turn("user", "Hello.")], [], None)).rstrip()
+        if thinking is False and opening.endswith(OPEN):
+            raise ManifestError(f"{self.field}.thinking: this model always thinks; leave thinking out")
+        knows_thinking = any(word in template for word in (OPEN, CLOSE, "enable_thinking"))
+        if thinking and not knows_thinking:
+            raise ManifestError(f"{self.field}.thinking: this model has no thinking mode; leave thinking out")
+        return bool(thinking) or opening.endswith(OPEN)
+
+    def _context(self, config: Any, wanted: int | None) -> int:
+        longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if wanted and longest and wanted > longest:
+            raise ManifestError(f"{self.field}.local.maxModelLen: the model's context holds {longest} tokens")
+        return wanted or longest or _ASSUMED_CONTEXT
+
+    def _load_weights(self, source: dict[str, Any], dtype: str) -> Any:
+        loader: Any = (
+            transformers.AutoModelForImageTextToText if self._sees else transformers.AutoModelForCausalLM
+        )
+        network, report = loader.from_pretrained(**source, dtype=dtype, output_loading_info=True)
+        if missing := report["missing_keys"]:  # transformers fills them at random
+            raise ManifestError(f"{self.field}.model: its files lack weights, such as {min(missing)}")
+        return network.to(self.device)
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except TracemillError:
+            raise
+        except Exception as error:  # transformers, safetensors and torch share no kind of error
+            if _is_outage(error):
+                raise TemporaryError(
+                    f"{self.field}.model: the download failed; run again to resume"
+                ) from None
+            raise ManifestError(f"{self.field}.model: cannot be loaded: {one_line(error)}") from None
+
+
+def _source(local: "Local", asking: Asking, setting: Setting) -> dict[str, Any]:
+    source: dict[str, Any] = {"pretrained_model_name_or_path": asking.model, "trust_remote_code": False}
+    if not asking.model.startswith(("/", ".")):
+        token = local.token.read(f"{setting.field}.local.token") if local.token else None
+        return source | {"revision": asking.revision, "token": token}
+    folder = (setting.folder / asking.model).absolute()
+    if not (folder / "config.json").is_file():
+        raise ManifestError(f"{setting.field}.model: {asking.model} is not a folder with a config.json")
+    return source | {"pretrained_model_name_or_path": str(folder)}
+
+
+def _device(name: str | None, field: str) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    device = torch.device(name or next(kind for kind, count in counts.items() if count))
+    if (device.index or 0) >= counts[device.type]:
+        raise ManifestError(f"{field}: torch finds no {name} on this machine")
+    return device
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code == 429 or error.response.status_code >= 500
+    if isinstance(error, httpx2.TransportError | ConnectionError | TimeoutError):
+        return True
+    return error is not None and _is_outage(error.__cause__)
+
+
+def _opened(content: bytes) -> Image.Image:
+    """Upright, and on white where it is transparent: black lines on black would vanish."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
