@@ -30,9 +30,9 @@ def read(file: SourceFile) -> Records:
 
 
 def _head(lines: Iterator[str]) -> list[str]:
-    head = []
+    head: list[str] = []
     for line in islice(lines, SEARCHED_ROWS):
-        head.append(line)
+        head.append(line if head else line.removeprefix("\ufeff"))
         if len(line) > limits.MIB:
             break
     return head
@@ -40,7 +40,7 @@ def _head(lines: Iterator[str]) -> list[str]:
 
 def _dialect(lines: list[str]) -> dict[str, Any]:
     """`lines` begin with the header. Prose is full of commas, so only the header's marks are candidates."""
-    header, sample = lines[0], "".join(lines)[:_SAMPLE_CHARS]
+    header, sample = lines[0], "".join(lines)[:_SAMPLE_CHARS].replace("\0", "")
     marks = [mark for mark in _SEPARATORS if mark in header] or [_NO_SEPARATOR]
     separator, quoting = marks[0], True
     if len(marks) > 1 or (separator == "\t" and '"' in sample):
@@ -78,4 +78,6 @@ def _rows(
             yield number, cells
             number, size = skipped + reader.line_num + 1, 0
     except csv.Error:
-        raise file.error("a quote is never closed, or is not doubled inside a cell", f"line {number}") from None
+        raise file.error(
+            "a quote is never closed, or is not doubled inside a cell", f"line {number}"
+        ) from None

@@ -1,6 +1,7 @@
 """A file's text, whatever its compression, encoding and line ends."""
 
 import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TextIO
@@ -14,6 +15,9 @@ from tracemill.sources.file import TOO_LONG, SourceFile
 # A row may hold an image as a data URL, which does not count towards its size.
 LONGEST_ROW = limits.ROW_BYTES + limits.IMAGE_BYTES * 4 // 3
 _SAMPLE_BYTES = 2**16
+# With fewer different accented letters than this, chardet often takes Western text for Central European.
+_TELLING_BYTES = 5
+_LEAST_CONFIDENCE = 0.05
 
 
 class _Unpacked(io.RawIOBase):
@@ -50,8 +54,7 @@ def open_text(file: SourceFile) -> Iterator[TextIO]:
     encoding = file.source.encoding or _encoding(file)
     try:
         with _open_bytes(file) as stream:
-            text = io.TextIOWrapper(stream, encoding, "surrogatepass")
-            yield text
+            yield io.TextIOWrapper(stream, encoding, "surrogatepass")
     except UnicodeError:
         problem = f"it is not {encoding.removesuffix('-sig')} text; repair it, or set encoding"
         raise file.error(problem, f"line {_undecodable_line(file, encoding)}") from None
@@ -63,32 +66,34 @@ def check_length(file: SourceFile, row: str, line: int) -> None:
 
 
 def _encoding(file: SourceFile) -> str:
-    sample = _telling_sample(file)
+    with _open_bytes(file) as stream:
+        block = stream.read(_SAMPLE_BYTES)
+        if (marked := json.detect_encoding(block)) != "utf-8":  # by a byte order mark, or UTF-16's zeros
+            return marked
+        while block and block.isascii():  # the first accent may come late
+            block = stream.read(_SAMPLE_BYTES)
+        sample = block + stream.read(_SAMPLE_BYTES)
     text = sample.decode(errors="replace")
     invalid = text.count("\ufffd") - sample.count("\ufffd".encode())
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    # UTF-8 with a few bad bytes is damaged. Taken for another encoding, all of it would be garbled.
-    if valid >= invalid and b"\0" not in sample[:4]:
-        return "utf-8-sig"
+    # UTF-8 with a few bad bytes is damaged. Taken for a code page, all of it would be garbled.
+    return "utf-8" if valid >= invalid else _code_page(file, sample)
 
+
+def _code_page(file: SourceFile, sample: bytes) -> str:
     import chardet
 
-    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
-    encoding = found["encoding"] or "utf-8-sig"
-    if not encoding.lower().startswith("utf"):
-        log.warning("a file is not Unicode; set encoding if this guess is wrong", file=file.uri, guess=encoding)
-    return encoding
-
-
-def _telling_sample(file: SourceFile) -> bytes:
-    """The first stretch that is not plain ASCII, which may come late."""
-    with _open_bytes(file) as stream:
-        first = block = stream.read(_SAMPLE_BYTES)
-        if b"\0" in first[:4]:
-            return first
-        while block and block.isascii():
-            block = stream.read(_SAMPLE_BYTES)
-        return block + stream.read(_SAMPLE_BYTES)
+    telling = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+    found = chardet.detect(telling, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    guess = found["encoding"] or "cp1252"
+    if telling.decode(guess, "replace") == telling.decode("cp1252", "replace"):
+        guess = "cp1252"
+    elif len(set(telling).difference(range(128))) < _TELLING_BYTES or found["confidence"] < _LEAST_CONFIDENCE:
+        raise file.error(
+            f"it is not UTF-8, and might be cp1252 or {guess}; set encoding, or save it as UTF-8"
+        )
+    log.warning("a file is not UTF-8; set encoding if this guess is wrong", file=file.uri, guess=guess)
+    return guess
 
 
 def _undecodable_line(file: SourceFile, encoding: str) -> int:

@@ -18,7 +18,9 @@ def find_header(rows: Sequence[Sequence[str]], wanted: frozenset[str]) -> tuple[
     return scores.index(best) if scores else 0, best
 
 
-def records(file: SourceFile, rows: Iterator[tuple[int, list[str]]], unit: str, *, ragged: bool = False) -> Records:
+def records(
+    file: SourceFile, rows: Iterator[tuple[int, list[str]]], unit: str, *, ragged: bool = False
+) -> Records:
     """`rows` begin with the header, and their numbers count `unit`s. `ragged` rows may outrun the header."""
     number, header = next(rows, (0, []))
     names = _names(file, header, f"{unit} {number}")

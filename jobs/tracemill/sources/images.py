@@ -1,11 +1,12 @@
 """Loads and checks the images that a row holds or points at."""
 
 import base64
-import binascii
 import io
 import posixpath
+import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,19 +20,23 @@ from tracemill.store.place import Missing, Place
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _TOO_LARGE = f"the image is over {limits.IMAGE_BYTES:,} bytes"
+_MISSING = "the image's file is missing"
+_OUTSIDE = "the image lies outside the source's folder and prompt.imageFolders"
+# A bucket refuses such a name in a way that would stop the whole run.
+_NOT_A_NAME = re.compile(rb"[\x00-\x1f\x7f]|\xed[\xa0-\xbf]|[^/]{256}|^.{900}")
 
 
 class Images:
     """A row's path or URI may lead only below its own file's folder, or below one that the manifest lists."""
 
     def __init__(self, folders: Sequence[str]) -> None:
-        self._folders = folders
+        self._folders = [_plain(folder) for folder in folders]
+        self._home = cache(_home)
         self._place = cache(lambda uri: Place(uri, "prompt.images"))
 
     def load(self, value: Any, file: str, cleaner: Cleaner) -> Blob:
         content, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, value)
-        if not isinstance(path, str):
-            path = None
+        path = path.strip() if isinstance(path, str) else None
         if path and path.startswith("data:"):
             content, path = _from_data_url(path), None
         elif not isinstance(content, bytes):
@@ -41,24 +46,32 @@ class Images:
         return cleaner.set_aside(content, _checked_type(content), path)
 
     def _read(self, path: str, file: str) -> bytes:
-        home = file.rpartition("/")[0]
-        try:
-            target = _plain(posixpath.join(home, path.replace("\\", "/")) if is_local(path) else path)
-            for folder in map(_plain, [home, *self._folders]):
-                readable = is_local(folder) or folder.partition("://")[0] in BUCKET_SCHEMES
-                if readable and target.startswith(f"{folder}/"):
+        """A relative path starts at the first of the allowed folders that has it."""
+        folders = [folder for folder in (self._home(file), *self._folders) if folder]
+        path, allowed = path.removeprefix("file://").replace("\\", "/"), False
+        if _NOT_A_NAME.search(path.encode(errors="surrogatepass")):
+            raise RowError(_MISSING)
+        for target in [posixpath.join(start, path) for start in folders] if is_local(path) else [path]:
+            with suppress(Missing, OSError, RuntimeError, ValueError):
+                target = _plain(target)
+                if folder := next((each for each in folders if target.startswith(f"{each}/")), None):
+                    allowed = True
                     return self._get(folder, target.removeprefix(f"{folder}/"))
-        except (Missing, OSError, ValueError):
-            raise RowError("the image's file is missing") from None
-        raise RowError("the image lies outside the source's folder and prompt.imageFolders")
+        raise RowError(_MISSING if allowed else _OUTSIDE)
 
     def _get(self, folder: str, name: str) -> bytes:
         local = Path(folder, name) if is_local(folder) else None
-        if (local and not local.is_file()) or not name.isprintable():
+        if local and not local.is_file():  # a pipe would never end
             raise FileNotFoundError
         if (local.stat().st_size if local else self._place(folder).size(name)) > limits.IMAGE_BYTES:
             raise RowError(_TOO_LARGE)
         return local.read_bytes() if local else self._place(folder).get(name)
+
+
+def _home(file: str) -> str | None:
+    """Rows from the Hub or from another dataset have no folder."""
+    readable = is_local(file) or file.partition("://")[0] in BUCKET_SCHEMES
+    return _plain(posixpath.dirname(file)) if readable else None
 
 
 def _plain(uri: str) -> str:
@@ -72,7 +85,7 @@ def _plain(uri: str) -> str:
 def _from_data_url(url: str) -> bytes:
     try:
         return base64.b64decode(url.partition(",")[2])
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise RowError("the image is corrupt") from None
 
 
@@ -82,7 +95,10 @@ def _checked_type(content: bytes) -> str:
     if len(content) > limits.IMAGE_BYTES:
         raise RowError(_TOO_LARGE)
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(io.BytesIO(content), formats=_FORMATS) as image,
+        ):
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             image.draft(None, (1, 1))  # a JPEG is then read to its end at an eighth of the cost
@@ -91,5 +107,5 @@ def _checked_type(content: bytes) -> str:
             return "image/jpeg" if image.format == "MPO" else Image.MIME[image.format or ""]
     except Image.DecompressionBombError:
         raise RowError(f"the image is over {limits.IMAGE_PIXELS:,} pixels") from None
-    except (OSError, ValueError, SyntaxError, EOFError):
+    except Exception:  # each of Pillow's decoders fails in its own way
         raise RowError(f"the image is corrupt, or is not one of {', '.join(_FORMATS)}") from None

@@ -81,7 +81,9 @@ class _Stream:
                 # No token spans lines, so a fault before the last line is not for want of more text.
                 cut = error.msg.startswith("Unterminated") or self._buffer.find("\n", error.pos) < 0
                 if not (cut and self._read_more()):
-                    raise self._error(f"the row is not valid JSON ({error.msg.removesuffix(' at')})") from None
+                    raise self._error(
+                        f"the row is not valid JSON ({error.msg.removesuffix(' at')})"
+                    ) from None
             except ValueError:
                 raise self._error("a number has too many digits") from None
             else:

@@ -1,5 +1,6 @@
 """Parquet, a few rows at a time however large its row groups are."""
 
+import json
 from typing import Any
 
 import pyarrow as pa
@@ -19,12 +20,15 @@ def read(file: SourceFile) -> Records:
         with pq.ParquetFile(file.path, buffer_size=limits.MIB, pre_buffer=False) as parquet:
             groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
             file.check_unpacked(sum(group.total_byte_size for group in groups))
+            with_json = [field for field in parquet.schema_arrow if "arrow.json" in str(field.type)]
             for index, group in enumerate(groups):
                 for batch in parquet.iter_batches(_batch_rows(group), [index], use_threads=False):
                     for values in batch.to_pylist(maps_as_pydicts="lossy"):
                         number += 1
+                        for field in with_json:
+                            values[field.name] = _parsed(values[field.name], field.type)
                         yield number, values
-    except (pa.ArrowException, OSError, ValueError, OverflowError):
+    except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError):
         place = f"after row {number}" if number else None
         raise file.error("it is cut short, damaged or not Parquet", place) from None
 
@@ -32,3 +36,14 @@ def read(file: SourceFile) -> Records:
 def _batch_rows(group: Any) -> int:
     fitting: int = _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
     return max(1, min(_BATCH_ROWS, fitting))
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed types as JSON text, at any depth."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_parsed(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {name: _parsed(item, kind.field(name).type) for name, item in value.items()}
+    return value

@@ -47,4 +47,6 @@ def _upstream_rows(source: Source, reading: Reading) -> Iterator[Row]:
     destination = open_destination(published.uri, name=name, field=field, token=published.token)
     for path in destination.data_files(source.split or "train"):
         # Not the real URI: a model wrote these rows, and they get no folder to read images from.
-        yield from file_rows(SourceFile(path, f"dataset://{name}/{path.name}", path.name, source, reading), {})
+        yield from file_rows(
+            SourceFile(path, f"dataset://{name}/{path.name}", path.name, source, reading), {}
+        )

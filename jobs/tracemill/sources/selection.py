@@ -40,7 +40,9 @@ def selected_rows(source: Source, reading: Reading, required: Mapping[str, str])
         try:
             if where and not where.holds(values, f"{reading.field}.where"):
                 continue
-            for_row = {name: used.value(values, f"{reading.field}.columns.{name}") for name, used in added.items()}
+            for_row = {
+                name: used.value(values, f"{reading.field}.columns.{name}") for name, used in added.items()
+            }
             yield Selected(values | for_row if added else values, file, number)
         except RowError as error:
             yield Selected(values, file, number, str(error))
@@ -52,4 +54,6 @@ def selected_rows(source: Source, reading: Reading, required: Mapping[str, str])
 def require_columns(required: Mapping[str, str], seen: Collection[str], place: str) -> None:
     for name in sorted(required.keys() - set(seen)):
         # A file without a header has a row's text for column names, so they are not listed.
-        raise ManifestError(one_line(f"{required[name]}: {place} has no column {name}{suggestion(name, seen)}"))
+        raise ManifestError(
+            one_line(f"{required[name]}: {place} has no column {name}{suggestion(name, seen)}")
+        )

@@ -40,7 +40,11 @@ class Cleaner:
 
     def set_aside(self, content: bytes, image_type: str | None, path: str | None) -> Blob:
         # Only the file's name: its folders are nobody else's business.
-        blob = Blob(digest_bytes(content), image_type, path and repaired(str(path)).rpartition("/")[2])
+        blob = Blob(
+            digest_bytes(content),
+            image_type,
+            path and repaired(str(path)).replace("\\", "/").rpartition("/")[2],
+        )
         self.files[blob.digest] = content
         return blob
 

@@ -46,7 +46,8 @@ def _chosen_sheet(file: SourceFile, sheets: list[Any]) -> tuple[Any, int]:
     if not open_to:
         raise file.error(f"it has no sheet {name}, only {_titles(sheets)}")
     headers = {
-        sheet: find_header(list(islice(_rows(sheet), SEARCHED_ROWS)), file.reading.wanted) for sheet in open_to
+        sheet: find_header(list(islice(_rows(sheet), SEARCHED_ROWS)), file.reading.wanted)
+        for sheet in open_to
     }
     most = max(score for _, score in headers.values())
     best = [sheet for sheet, (_, score) in headers.items() if score == most]

@@ -1,0 +1,155 @@
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from reportlab.lib.utils import ImageReader
+from reportlab.pdfgen.canvas import Canvas
+
+from tracemill.sources.passages import cut
+
+LEGACY, CONVERTED = "Y%S ,xldj ÿm;ls' fï fmd; lshjkak'", "ශ්‍රී ලංකාව දුපතකි. මේ පොත කියවන්න."
+UNICODE = "ප්‍රශ්නය, (අද) කුමක්ද?"
+ENGLISH = "Plants need light; don't forget."
+
+
+def pdf(*pages):
+    """A page is a list of lines, and a line a list of (font, text). A font maps codes to Unicode, as in a book."""
+    objects = [b"<</Type/Catalog/Pages 2 0 R>>", b""]
+
+    def add(body):
+        objects.append(body.encode())
+        return f"{len(objects)} 0 R"
+
+    def stream(text):
+        return add(f"<</Length {len(text)}>>stream\n{text}\nendstream")
+
+    def font(name, letters):
+        pairs = "".join(f"<{33 + n:02x}><{c.encode('utf-16-be').hex()}>" for n, c in enumerate(letters))
+        mapping = stream(
+            f"1 begincodespacerange<00><ff>endcodespacerange {len(letters)} beginbfchar{pairs}endbfchar"
+        )
+        widths = f"/FirstChar 33/LastChar 255/Widths[{'500 ' * 223}]"
+        return add(f"<</Type/Font/Subtype/Type1/BaseFont/{name}{widths}/ToUnicode {mapping}>>")
+
+    kids = []
+    for lines in pages:
+        fonts, content = [], "BT 14 TL 40 800 Td "
+        for line in lines:
+            for name, text in line:
+                letters = sorted(set(text))
+                fonts.append(f"/F{len(fonts)} {font(name, letters)}")
+                content += f"/F{len(fonts) - 1} 9 Tf <{bytes(33 + letters.index(c) for c in text).hex()}> Tj "
+            content += "T* "
+        parts = f"/Contents {stream(content + 'ET')}/Resources<</Font<<{' '.join(fonts)}>>>>"
+        kids.append(add(f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 595 842]{parts}>>"))
+    objects[1] = f"<</Type/Pages/Count {len(kids)}/Kids[{' '.join(kids)}]>>".encode()
+    body = b"".join(b"%d 0 obj\n%s\nendobj\n" % pair for pair in enumerate(objects, 1))
+    return b"%PDF-1.4\n" + body + b"trailer<</Root 1 0 R>>\n%%EOF"
+
+
+def printed(*pages, **options):
+    """A page is its text, or None for a scan with a number stamped on it."""
+    content = io.BytesIO()
+    canvas = Canvas(content, **options)
+    for text in pages:
+        if text is None:
+            canvas.drawImage(ImageReader(Image.new("L", (8, 8))), 0, 0, 595, 842)
+        canvas.drawString(40, 800, "12" if text is None else text)
+        canvas.showPage()
+    canvas.save()
+    return content.getvalue()
+
+
+SPANS = {
+    "three kinds on a line": (
+        [[("ABCDEF+FMAbhaya", LEGACY + " "), ("Times-Roman", ENGLISH + " "), ("IskoolaPota", UNICODE)]],
+        f"{CONVERTED} {ENGLISH} {UNICODE}",
+    ),
+    "English inside a sentence": (
+        [[("FMAbhaya", "fuh "), ("Arial", "DNA (1953)"), ("FMAbhaya", " fõ'")], [("FM-Malithi", "fmd;")]],
+        "මෙය DNA (1953) වේ.\nපොත",
+    ),
+    "a syllable in two FM fonts": ([[("FMAbhaya", "f"), ("FMAbabldBold", "md;")]], "පොත"),
+    "a subset tag that starts with FM": ([[("FMQRST+Calibri", ENGLISH)]], ENGLISH),
+    "an FM font mapped to Unicode": ([[("FMAbhaya", UNICODE)]], UNICODE),
+    "a symbolic FM font": ([[("FMAbhaya", "\uf066\uf06d\uf064\uf03b")]], "පොත"),
+    "a hyphen at a line's end": ([[("Arial", "It is well-")], [("Arial", "known.")]], "It is well-\nknown."),
+    "a letter outside the basic plane": ([[("CambriaMath", "Let 𝑥 be 2.")]], "Let 𝑥 be 2."),
+}
+
+
+@pytest.mark.parametrize("case", SPANS)
+def test_only_fm_spans_are_converted(read, reading, case):
+    lines, expected = SPANS[case]
+    assert read("a.pdf", pdf(lines), passages={}) == [{"passage": expected, "file": "a.pdf", "page": 1}]
+    assert not reading.skipped
+
+
+def test_a_passage_runs_over_a_page_and_is_cited_where_it_starts(read, save):
+    save("books/7/a.PDF", printed("One is here. Two starts", "and ends. Three is here.", "", "Four is here."))
+    rows = read("books/{grade}/*", passages={"words": 4})
+    assert [(row["page"], row["passage"]) for row in rows] == [
+        (1, "One is here."),
+        (1, "Two starts\nand ends."),
+        (2, "Three is here."),
+        (4, "Four is here."),
+    ]
+    assert {(row["file"], row["grade"]) for row in rows} == {("7/a.PDF", "7")}
+
+
+def test_what_cannot_be_read_is_named(read, save, reading):
+    save("books/scan.pdf", printed(None, None))
+    save("books/locked.pdf", printed("Hidden.", encrypt="password"))
+    save("books/partly.pdf", printed(None, "Shown.", ""))
+    save("books/page.pdf", "<html>Not found</html>")
+    save("books/blank.pdf", printed(""))
+    save("books/empty.md", " \n")
+    save("books/notes.docx", "")
+    assert read("books", passages={}) == [{"passage": "Shown.", "file": "partly.pdf", "page": 2}]
+    assert reading.skipped == {
+        "scan.pdf": "it has no text, and may be a scan",
+        "locked.pdf": "it is encrypted",
+        "partly.pdf": "1 of 3 pages have no text, and may be scans: 1",
+        "page.pdf": "it is damaged, or not a PDF",
+        "blank.pdf": "it has no text",
+        "empty.md": "it has no text",
+        "notes.docx": "it is not PDF, text or Markdown",
+    }
+
+
+TEXTS = {
+    "abbreviations": (
+        "Dr. Li paid 1.50 today. Then he left.",
+        3,
+        ["Dr. Li paid 1.50 today.", "Then he left."],
+    ),
+    "as many as fit": ("We ran. We sat. We ate.", 4, ["We ran. We sat.", "We ate."]),
+    "Sinhala": (f"{CONVERTED} {UNICODE}", 3, ["ශ්‍රී ලංකාව දුපතකි.", "මේ පොත කියවන්න.", UNICODE]),
+    "Chinese": ("今天下雨。明天晴天。", 5, ["今天下雨。", "明天晴天。"]),
+    "Markdown": ("# Title\r\n\r\nOne two. Three four.", 4, ["# Title\n\nOne two.", "Three four."]),
+    "no sentence ends": ("w " * 700, 300, [" ".join("w" * n) for n in (300, 300, 100)]),
+}
+
+
+@pytest.mark.parametrize("case", TEXTS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_is_cut_at_sentence_ends(read, case, encoding):
+    text, words, expected = TEXTS[case]
+    rows = read("a.md", text.encode(encoding), passages={"words": words})
+    assert [row["passage"] for row in rows] == expected
+
+
+def test_a_form_feed_starts_a_page(read):
+    rows = read("a.txt", "One here.\n\n\fTwo here.\f\fFour here.", passages={"words": 2})
+    assert [row["page"] for row in rows] == [1, 2, 4]
+
+
+@given(
+    st.lists(st.text(st.sampled_from([*'Ab .?"(\n\r\t\0。中ක\u200d\u2028😀', "\ud835"]))), st.integers(1, 9)
+)
+def test_no_text_is_lost_or_repeated(pages, words):
+    passages = list(cut(enumerate(pages, 1), words))
+    assert "".join("".join(text for _, text in passages).split()) == "".join("".join(pages).split())
+    assert all(text and text[0] in pages[page - 1] for page, text in passages)
