@@ -36,6 +36,9 @@ ROUTES = [
     ("POST", f"{API}/paths-info/(?P<revision>.+)", "paths"),
     ("POST", f"{API}/preupload/main", "preupload"),
     ("POST", f"{API}/commit/main", "commit"),
+    ("GET", f"{API}/refs", "refs"),
+    ("POST", f"{API}/tag/main", "tag"),
+    ("DELETE", f"{API}/tag/(?P<name>.+)", "untag"),
     ("GET", f"{API}/xet-write-token/main", "xet_token"),
     ("POST", r"/cas/v\d/xorbs/default/(?P<name>\w+)", "xorb"),
     ("POST", r"/cas(/v1)?/shards", "shard"),
@@ -57,6 +60,7 @@ class Refusal(Exception):
 class Repo:
     private: bool = False
     commits: dict = field(default_factory=dict)  # each one's files, oldest first
+    tags: dict = field(default_factory=dict)
 
     @property
     def head(self):
@@ -103,6 +107,7 @@ class FakeHub:
 
     def __init__(self, *, host="127.0.0.1", port=0):
         self.repos, self.blobs, self.requests = {}, {}, []
+        self.account = {}  # replaces fields of the reply to whoami
         self.steps, self.lock = {}, threading.Lock()
         self._server = ThreadingHTTPServer((host, port), type("Handler", (Handler,), {"hub": self}))
         self.url = f"http://{host}:{self._server.server_port}"
@@ -113,7 +118,7 @@ class FakeHub:
         return self.repos[name]
 
     def before(self, route, *steps):
-        """The route's next requests each meet one step: a status to answer with, or a function to call."""
+        """The route's next requests each meet one step: a status, a Refusal, or a function to call."""
         self.steps.setdefault(("before", route), []).extend(steps)
 
     def after(self, route, *steps):
@@ -180,7 +185,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(content)
 
-    do_GET = do_HEAD = do_POST = do_PUT = serve
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
 
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
@@ -208,6 +213,8 @@ class Handler(BaseHTTPRequestHandler):
             step = steps.pop(0)
             if isinstance(step, int):
                 raise Refusal(step, "Try again later", headers={"Retry-After": "0"} if step == 429 else {})
+            if isinstance(step, Refusal):
+                raise step
             step()
 
     def account(self):
@@ -247,7 +254,7 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(401, "Invalid username or password.")
         orgs = [{"type": "org", "name": name, "roleInOrg": "write"} for name in owners[1:]]
         auth = {"type": "access_token", "accessToken": {"displayName": "test", "role": role}}
-        return {"type": "user", "name": owners[0], "orgs": orgs, "auth": auth}
+        return {"type": "user", "name": owners[0], "orgs": orgs, "auth": auth} | self.hub.account
 
     def create(self):
         asked = json.loads(self.body)
@@ -299,9 +306,9 @@ class Handler(BaseHTTPRequestHandler):
         return content
 
     def preupload(self, repo):
-        files, replies = self.writable(repo).files, []
-        ignored = files.get(".gitignore", b"").decode().split()
-        for each in json.loads(self.body)["files"]:
+        asked, files, replies = json.loads(self.body), self.writable(repo).files, []
+        ignored = (asked.get("gitIgnore") or files.get(".gitignore", b"").decode()).splitlines()
+        for each in asked["files"]:
             name = each["path"]
             reply = {"path": name, "uploadMode": "lfs" if is_large(name, each["size"]) else "regular"}
             reply["shouldIgnore"] = any(PurePosixPath(name).match(pattern) for pattern in ignored)
@@ -329,6 +336,23 @@ class Handler(BaseHTTPRequestHandler):
             "commitOid": sha,
             "commitUrl": f"{self.hub.url}/datasets/{repo}/commit/{sha}",
         }
+
+    def refs(self, repo):
+        tags = self.readable(repo).tags.items()
+        listed = [{"name": name, "ref": f"refs/tags/{name}", "targetCommit": sha} for name, sha in tags]
+        return {"branches": [], "converts": [], "tags": listed}
+
+    def tag(self, repo):
+        found, name = self.writable(repo), json.loads(self.body)["tag"]
+        if name in found.tags:
+            raise Refusal(409, "Tag reference exists already")
+        found.tags[name] = found.head
+        return {}
+
+    def untag(self, repo, name):
+        if not self.writable(repo).tags.pop(name, None):
+            raise Refusal(404, f"Invalid rev id: {name}", "RevisionNotFound")
+        return {}
 
     def lfs_batch(self, repo):
         self.writable(repo)

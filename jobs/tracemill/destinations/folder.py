@@ -38,7 +38,7 @@ class FolderDestination:
     def ticket(self) -> int:
         _, claims = self._look()
         self._place.check_writable()
-        return next_ticket(claims[max(claims)].record if claims else None)
+        return next_ticket(claims[max(claims)].record.ticket if claims else 0)
 
     def publish(self, release: Release, ticket: int) -> bool:
         optional = _OPTIONAL_FILES.intersection(release.top_files)

@@ -1,6 +1,7 @@
 """Picks the kind of destination that a URI names."""
 
 from tracemill.core.model import SecretRef
+from tracemill.core.uris import is_hub
 from tracemill.destinations.base import Destination
 from tracemill.destinations.folder import FolderDestination
 from tracemill.store.place import Place
@@ -10,4 +11,8 @@ def open_destination(
     uri: str, *, name: str, field: str, token: SecretRef | None = None, private: bool = True
 ) -> Destination:
     """`uri` is absolute, `name` is the dataset that owns the place, and errors name `field`."""
+    if is_hub(uri):
+        from tracemill.destinations.hub import HubDestination  # its client is slow to import
+
+        return HubDestination(uri, name=name, field=field, token=token, private=private)
     return FolderDestination(Place(uri, field), name=name, field=field)

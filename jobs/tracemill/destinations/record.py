@@ -48,9 +48,9 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def next_ticket(latest: Record | None) -> int:
+def next_ticket(highest: int) -> int:
     """Follows the clock, but never falls behind a machine whose clock ran ahead."""
-    return max(time.time_ns() // 1000, latest.ticket + 1 if latest else 0)
+    return max(time.time_ns() // 1000, highest + 1)
 
 
 def check_owner(latest: Record | None, present: Iterable[str], owner: str, where: str) -> None:

@@ -1,0 +1,149 @@
+"""Publishes to the Hugging Face Hub, in one commit that names its parent.
+
+The commit holds the record of the release, and so its ticket. A release that is there already needs
+no commit, yet must still outrank a slow publisher of something else. So each publisher first leaves
+a tag with its ticket and then reads the others' tags, and of any two at least one sees the other:
+
+- One that sees a higher ticket gives up.
+- One that sees another release on its way commits in any case, which makes the other's parent stale.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import msgspec
+from huggingface_hub import RepoFile, get_token
+from huggingface_hub.utils.sha import git_hash
+
+from tracemill.core.errors import ManifestError, TemporaryError
+from tracemill.core.hashing import digest
+from tracemill.core.model import SecretRef
+from tracemill.core.uris import HUB_PREFIX
+from tracemill.destinations.base import Release
+from tracemill.destinations.hub_repo import Conflict, Head, HubRepo
+from tracemill.destinations.record import Record, check_names, check_owner, decoded, next_ticket, sha256
+
+RECORD = ".tracemill-publish.json"
+_TRIES = 10  # each is lost only to someone else's commit
+
+
+class _Tag(NamedTuple):
+    ticket: int
+    content: str
+
+    def __str__(self) -> str:
+        return f"tracemill-{self.ticket}-{self.content}"
+
+
+class HubDestination:
+    def __init__(self, uri: str, *, name: str, field: str, token: SecretRef | None, private: bool) -> None:
+        self._repo_id = uri.removeprefix(HUB_PREFIX).rstrip("/")
+        self._owner = name
+        self._where = f"{field}: {uri}"
+        self._secret = token
+        self._token_field = "publish.token" if field == "publish.uri" else field
+        self._private = private
+
+    def ticket(self) -> int:
+        if not self._token:
+            raise ManifestError(f"{self._where} needs a token: set publish.token, or run `hf auth login`")
+        head = self._repo.head()
+        if head is None:
+            self._repo.check_creatable()
+            return next_ticket(0)
+        self._repo.check_writable()
+        record = self._own_record(head)
+        return next_ticket(max([record.ticket if record else 0, *(tag.ticket for tag in self._tags())]))
+
+    def publish(self, release: Release, ticket: int) -> bool:
+        record = Record.of(release, self._owner, ticket)
+        if head := self._repo.head():
+            self._own_record(head)
+        else:
+            self._repo.create(private=self._private)
+        mine = _Tag(ticket, digest(record.files, record.splits)[:12])
+        self._repo.tag(str(mine))
+        for _ in range(_TRIES):
+            with suppress(Conflict):
+                return self._settle(release, record, mine)
+        raise TemporaryError(f"{self._where} keeps being changed by someone else")
+
+    def data_files(self, split: str) -> Iterator[Path]:
+        head = self._repo.head()
+        record = head and self._record(head)
+        if not head or not record:
+            raise ManifestError(f"{self._where} holds no published dataset that the token may read")
+        with TemporaryDirectory() as scratch:
+            for name in record.files_of(split, self._where):
+                copy = self._repo.download(name, head, scratch) if name in head.files else None
+                if not copy or sha256(copy) != record.files[name]:
+                    raise ManifestError(f"{self._where}/{name} was changed or deleted; publish it again")
+                yield copy
+                copy.unlink(missing_ok=True)
+
+    @cached_property
+    def _token(self) -> str | None:
+        token = self._secret.read(self._token_field) if self._secret else get_token()
+        if token and not re.fullmatch(r"[!-~]+", token):  # the HTTP client's complaint would quote it
+            raise ManifestError(f"{self._token_field}: the token has a space or other stray character in it")
+        return token
+
+    @cached_property
+    def _repo(self) -> HubRepo:
+        return HubRepo(self._repo_id, self._token, self._where)
+
+    def _settle(self, release: Release, record: Record, mine: _Tag) -> bool:
+        tags = self._tags()  # before the head: a tag goes only after its commit has come
+        head = self._repo.head()
+        if head is None:
+            raise ManifestError(f"{self._where} does not exist, or the token may not read it")
+        last = self._own_record(head)
+        ours, committed = (last.files, last.ticket) if last else ({}, 0)
+        if max([committed, *(tag.ticket for tag in tags)]) > mine.ticket:
+            self._repo.untag(str(mine))
+            return False
+        check_names(record, head.files, ours, self._where)
+        differing = {
+            name: release.folder / name
+            for name, checksum in record.files.items()
+            if not _holds(head.files.get(name), release.folder / name, checksum)
+        }
+        contested = any(tag.ticket >= committed and tag.content != mine.content for tag in tags)
+        if differing or contested or not last or (ours, last.splits) != (record.files, record.splits):
+            stale = sorted((ours.keys() & head.files.keys()) - record.files.keys())
+            files: dict[str, Path | bytes] = {**differing, RECORD: msgspec.json.encode(record)}
+            self._repo.commit(head, files, stale, f"Publish {self._owner} {release.version[:12]}")
+            committed = mine.ticket
+        for tag in tags:
+            if tag != mine or committed == mine.ticket:
+                self._repo.untag(str(tag))
+        return True
+
+    def _tags(self) -> list[_Tag]:
+        matches = (re.fullmatch(r"tracemill-(\d+)-([0-9a-f]{12})", name) for name in self._repo.tags())
+        return [_Tag(int(match[1]), match[2]) for match in matches if match]
+
+    def _record(self, head: Head) -> Record | None:
+        if RECORD not in head.files:
+            return None
+        with TemporaryDirectory() as scratch:
+            content = self._repo.download(RECORD, head, scratch).read_bytes()
+        return decoded(content, Record, f"{self._where}/{RECORD}")
+
+    def _own_record(self, head: Head) -> Record | None:
+        record = self._record(head)
+        check_owner(record, head.files, self._owner, self._where)
+        return record
+
+
+def _holds(remote: RepoFile | None, local: Path, checksum: str) -> bool:
+    if remote is None or remote.size != local.stat().st_size:
+        return False
+    if remote.lfs:
+        return remote.lfs.sha256 == checksum
+    return remote.blob_id == git_hash(local.read_bytes(), "sha256" if len(remote.blob_id) == 64 else "sha1")
