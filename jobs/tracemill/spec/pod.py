@@ -51,7 +51,9 @@ class Pod(Model):
         """These settings, with the other's laid over them."""
         if other is None:
             return self
-        stated = {name: value for name in other.model_fields_set if (value := getattr(other, name)) is not None}
+        stated = {
+            name: value for name in other.model_fields_set if (value := getattr(other, name)) is not None
+        }
         added = {
             "labels": self.labels | other.labels,
             "annotations": self.annotations | other.annotations,

@@ -68,6 +68,6 @@ def check_accelerator(name: str) -> str:
         raise ValueError(f"unknown accelerator{suggestion(name, ACCELERATORS) or ', such as v6e-8'}")
     if int(size) > 8:
         raise ValueError(
-            f"{name} spans several hosts, and one vLLM server must fit on one; use {shapes[-1]}, and raise pods"
+            f"{name} spans several hosts, and a vLLM server needs one; use {shapes[-1]}, and raise pods"
         )
     raise ValueError(f"one {family} host is {' or '.join(shapes)}")

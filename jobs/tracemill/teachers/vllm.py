@@ -1,11 +1,13 @@
 """A teacher on vLLM: a sidecar on a cluster, a child process on one machine."""
 
+import re
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from tracemill.core.model import EnvVar, SecretRef
+from tracemill.core.text import one_line
 from tracemill.teachers.accelerators import ACCELERATORS, Accelerator, check_accelerator
 from tracemill.teachers.base import Asking, Backend, Engine, Setting
 from tracemill.teachers.providers import PROVIDERS
@@ -21,7 +23,9 @@ _OWN_FLAGS = {
     **dict.fromkeys(("--tensor-parallel-size", "-tp", "--data-parallel-size", "-dp"), "set tensorParallel"),
     "--seed": "each start gets a fresh seed, or restarts would repeat one another",
     **dict.fromkeys(("--host", "--port", "--uds", "--api-key"), "tracemill must be able to reach the server"),
-    **dict.fromkeys(("--enable-log-requests", "--enable-log-outputs"), "it would write rows' text to the log"),
+    **dict.fromkeys(
+        ("--enable-log-requests", "--enable-log-outputs"), "it would write rows' text to the log"
+    ),
 }
 
 AcceleratorName = Annotated[
@@ -170,6 +174,12 @@ class Vllm(Backend):
         if self._devices % self._devices_per_replica:
             raise ValueError(f"tensorParallel must divide the pod's {self._devices} devices")
         return self
+
+
+def root_cause(log: str) -> str:
+    """The error that ended a server. When an engine fails, the last one only points to an earlier one."""
+    errors = re.findall(r"\b\w*(?:Error|Exception|error): .*", log)
+    return one_line(([error for error in errors if "root cause" not in error] or errors or [""])[-1])
 
 
 def _flag(argument: str) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import secrets
 import shutil
 import signal
@@ -16,25 +15,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import aiohttp
 
 from tracemill.core.errors import ManifestError, TemporaryError
 from tracemill.core.logs import log
 from tracemill.core.records import Reply
-from tracemill.core.text import one_line
 from tracemill.teachers.base import Asking, Engine, Question, Setting
 from tracemill.teachers.http_engine import open_http_engine
-
-if TYPE_CHECKING:
-    from tracemill.teachers.vllm import Vllm
+from tracemill.teachers.vllm import Vllm, root_cause
 
 POLL_SECONDS = 0.5
 _SILENCE_SECONDS = 600
 _STOP_SECONDS = 10
 _STAGGER_TOKENS = 16
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception|error): .*")
 
 # Its input closes when this process ends, however it ends, so a killed run leaves no server on the chips.
 _GUARD = f'read _; kill -s TERM -- "-$0" && sleep {_STOP_SECONDS} && kill -s KILL -- "-$0"'
@@ -63,7 +57,7 @@ class _Server:
 
 
 @asynccontextmanager
-async def open_vllm_engine(vllm: "Vllm", asking: Asking, setting: Setting) -> AsyncIterator[Engine]:
+async def open_vllm_engine(vllm: Vllm, asking: Asking, setting: Setting) -> AsyncIterator[Engine]:
     field = f"{setting.field}.vllm"
     sidecar = setting.sidecar_url and _Server(setting.sidecar_url, "the log of the container vllm")
     async with (
@@ -83,7 +77,9 @@ async def open_vllm_engine(vllm: "Vllm", asking: Asking, setting: Setting) -> As
         ) as engine:
             watched = _Watched(engine)
             watcher = asyncio.create_task(_watch(server, session, vllm.startup_seconds))
-            watcher.add_done_callback(lambda done: done.cancelled() or watched.end(f"{field}: {done.result()}"))
+            watcher.add_done_callback(
+                lambda done: done.cancelled() or watched.end(f"{field}: {done.result()}")
+            )
             try:
                 yield watched
             finally:
@@ -125,8 +121,8 @@ async def _wait_for_start(server: _Server, session: aiohttp.ClientSession, secon
     while not await server.is_healthy(session):
         if (code := server.exit_code) is not None:
             # It has been sent no prompt yet, so its words are safe to quote.
-            lines = _ERROR_LINE.findall(Path(server.log_place).read_text(errors="replace"))
-            cause = f" ({one_line(root_cause(lines))})" if lines else ""
+            said = root_cause(Path(server.log_place).read_text(errors="replace"))
+            cause = f" ({said})" if said else ""
             raise ManifestError(f"{field}: vLLM {_ended(code)} while starting{cause}; see {server.log_place}")
         if time.monotonic() - began > seconds:
             raise ManifestError(
@@ -136,12 +132,7 @@ async def _wait_for_start(server: _Server, session: aiohttp.ClientSession, secon
     log.info("vLLM is ready", seconds=round(time.monotonic() - began))
 
 
-def root_cause(error_lines: list[str]) -> str:
-    """When an engine fails, vLLM's last error only points to an earlier one."""
-    return next((line for line in reversed(error_lines) if "root cause" not in line), error_lines[-1])
-
-
-async def _stagger(server: _Server, session: aiohttp.ClientSession, model: str, vllm: "Vllm") -> None:
+async def _stagger(server: _Server, session: aiohttp.ClientSession, model: str, vllm: Vllm) -> None:
     """Moves each replica to a different point of the random stream that they all start on.
 
     vLLM has one seed for all its replicas. In step, they would give a prompt's rollouts the same text.
@@ -186,7 +177,7 @@ def _ended(code: int) -> str:
 
 
 @asynccontextmanager
-async def _child_server(vllm: "Vllm", asking: Asking, setting: Setting) -> AsyncIterator[_Server]:
+async def _child_server(vllm: Vllm, asking: Asking, setting: Setting) -> AsyncIterator[_Server]:
     field = f"{setting.field}.vllm"
     program = shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
     if not program:

@@ -1,0 +1,30 @@
+# One image for the operator and for every stage's Job.
+ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS wheel
+WORKDIR /src
+COPY pyproject.toml README.md LICENSE ./
+COPY jobs jobs
+COPY operator operator
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
+
+FROM ${BASE_IMAGE}
+# Add `local` for teachers that run on transformers.
+ARG EXTRAS=operator
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+
+# Dependencies get a layer of their own, which an edit to the source leaves alone.
+COPY pyproject.toml constraints.txt /usr/share/tracemill/
+RUN cd /usr/share/tracemill \
+ && python -c 'import os, tomllib; \
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+extras = [project["optional-dependencies"][name] for name in os.environ["EXTRAS"].split(",")]; \
+print(*sum(extras, project["dependencies"]), sep="\n")' >requirements.txt \
+ && pip install --requirement requirements.txt --constraint constraints.txt \
+ && useradd --uid 65532 --no-create-home --home-dir /tmp tracemill
+
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+
+USER 65532:65532
+WORKDIR /tmp
+ENTRYPOINT ["tracemill"]

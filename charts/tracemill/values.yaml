@@ -1,0 +1,57 @@
+# The image of the operator and of every Job. Build it from the repository's Dockerfile.
+image:
+  repository: tracemill
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names; each watched namespace needs its own copy
+
+# Where TraceDatasets are served. With neither, only the release's namespace is.
+watch:
+  namespaces: []
+  allNamespaces: false
+
+# The CRD, and the admission policy that refuses unknown fields. Only one release in a cluster may install
+# them. `helm upgrade` upgrades them and `helm uninstall` keeps them.
+crds:
+  install: true
+
+rbac:
+  create: true
+  # Gives the built-in roles view, edit and admin the same rights on TraceDatasets as they have on Jobs.
+  # Only one release in a cluster needs it.
+  aggregate: true
+
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+jobs:
+  # How often a pod may fail before its stage does. Preemption does not count.
+  retries: 6
+  # How long a finished Job and its log are kept, once its result is in the status.
+  keepSeconds: 86400
+  # How long a pod may hold an accelerator while its image or a Secret is missing.
+  stuckSeconds: 600
+
+# What a TraceDataset gets where it says nothing. Changing these reruns nothing, and leaves running Jobs alone.
+defaults:
+  # uri: gs://my-bucket/runs        a dataset is kept under NAMESPACE/NAME there
+  # credentialsSecret: my-s3-keys   in the dataset's namespace; Workload Identity needs none
+  storage: {}
+  # Any field of `kubectl explain tracedataset.spec.pod`.
+  # Pods with an accelerator do not take nodeSelector and affinity from here.
+  pod:
+    resources:
+      requests: {cpu: "1", memory: 2Gi}
+  # Also args, env, token, cache, resources and runAsRoot,
+  # as in `kubectl explain tracedataset.spec.teachers.vllm`. A teacher's args and env add to these.
+  vllm:
+    tpuImage: docker.io/vllm/vllm-tpu:v0.32.0
+    gpuImage: docker.io/vllm/vllm-openai:v0.32.0

@@ -1,0 +1,173 @@
+"""Reads a Job's pods, and says what is wrong and what to do about it."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from tracemill.core.errors import GateError, Interrupted, ManifestError, TemporaryError
+from tracemill.core.text import one_line
+from tracemill.teachers.vllm import root_cause
+from tracemill_operator.observed import Job, Json, Observed, Pod, time_of
+from tracemill_operator.status import Problem
+
+# Problems that only a new node or a queue's turn can mend. Either one shows as an event on the pod or Job.
+UNSCHEDULABLE, QUEUED = "Unschedulable", "Queued"
+GATE_CLOSED = "GateClosed"
+
+_IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_CONFIG_FAULTS = ("CreateContainerConfigError", "CreateContainerError")
+_USUAL_WAIT = timedelta(seconds=15)
+_RECENT = timedelta(minutes=10)
+_CRASHES_AT_START = 3
+_MESSAGE_CHARS = 600
+
+
+class Finding(NamedTuple):
+    problem: Problem
+    hopeless: bool = False  # if so, the Job is stopped to free its accelerator
+
+
+def suspects(job: Job, now: datetime) -> list[str]:
+    """The UIDs of what is stuck for a cause that only events tell."""
+    if job.end or job.spec.get("suspend"):
+        return []
+    if not job.live_pods:
+        return [job.uid] if now - job.created_at > _USUAL_WAIT else []
+    starting = (pod for pod in job.live_pods if pod.phase == "Pending")
+    return [pod.uid for pod in starting if pod.placed_at and now - pod.placed_at > _USUAL_WAIT][:1]
+
+
+def diagnose(job: Job, seen: Observed, stuck_seconds: int) -> Finding | None:
+    """The worst thing that holds up an unfinished Job."""
+    return min(
+        _findings(job, seen, stuck_seconds),
+        key=lambda found: (not found.hopeless, not found.problem.needs_person),
+        default=None,
+    )
+
+
+def failure(job: Job) -> Problem:
+    """Why a Job failed."""
+    if pods := _failed_pods(job):
+        return _pod_failure(pods[-1])
+    cause = (job.end or {}).get("message", "no cause was given")
+    return Problem(reason="JobFailed", message=f"{one_line(cause)}.")
+
+
+def _findings(job: Job, seen: Observed, stuck_seconds: int) -> Iterator[Finding]:
+    if job.spec.get("suspend"):
+        yield _passing(QUEUED, "it is suspended until a queue such as Kueue admits it.")
+        return
+    for pod in job.live_pods:
+        yield from _pod_findings(pod, job, seen, stuck_seconds)
+    if job.uid in seen.warnings:
+        advice = "Check the namespace's quota, service account and Pod Security level."
+        yield Finding(Problem(reason="PodRefused", message=f"{_sentence(seen.warnings[job.uid])} {advice}"))
+    for pod in _failed_pods(job)[-1:]:
+        ended = time_of(pod.worker.ended, "finishedAt") or pod.created_at
+        if not job.live_pods or seen.now - ended < _RECENT:
+            problem = _pod_failure(pod)
+            yield _passing(problem.reason, problem.message)
+
+
+def _pod_findings(pod: Pod, job: Job, seen: Observed, stuck_seconds: int) -> Iterator[Finding]:
+    if unplaced := pod.condition("PodScheduled", "False"):
+        cause = _sentence(unplaced.get("message", "").partition(" preemption:")[0])
+        advice = "If no node arrives, check the node pool, its quota, and the pod's selectors and requests."
+        yield _passing(UNSCHEDULABLE, f"no node fits its pod: {cause} {advice}")
+        return
+    age = (seen.now - (pod.placed_at or seen.now)).total_seconds()
+    limit = job.startup_seconds
+    if problem := _container_problem(pod):
+        yield Finding(problem, hopeless=limit is not None and age > min(limit, stuck_seconds))
+    elif (crash := _sidecar_crash(pod, seen.now)) and not pod.worker.ended:
+        looping = pod.sidecar.restarts >= _CRASHES_AT_START and not pod.sidecar.running
+        # Stopping the Job deletes the log. Where that alone has the cause, the worker's deadline ends it.
+        told = crash.get("message") or crash.get("reason") == "OOMKilled"
+        problem = _sidecar_problem(pod, crash)
+        problem.needs_person = pod.sidecar.restarts > 1
+        yield Finding(problem, hopeless=bool(looping and told and limit and age < limit))
+    elif pod.phase == "Pending":
+        late = limit is not None and age > limit
+        if late or pod.uid in seen.warnings:
+            cause = _sentence(seen.warnings.get(pod.uid, f"it has taken over {limit} s"))
+            advice = "Check its volumes, or for a slow image pull raise vllm.startupSeconds."
+            message = f"its pod has not started: {cause} {advice}"
+            yield Finding(Problem(reason="PodStuck", message=message, needs_person=late), hopeless=late)
+
+
+def _container_problem(pod: Pod) -> Problem | None:
+    for container in (pod.sidecar, pod.worker):
+        reason = container.waiting.get("reason")
+        if reason in _IMAGE_FAULTS:
+            advice = "Check its name, and pod.imagePullSecrets."
+            message = f"the image {container.body.get('image')} cannot be pulled. {advice}"
+            return Problem(reason="ImageMissing", message=message)
+        if reason in _CONFIG_FAULTS:
+            cause = _sentence(container.waiting.get("message", ""))
+            if re.search(r"\bsecret\b", cause, re.IGNORECASE):
+                advice = f"Create it in the namespace {pod.namespace}, or correct its name."
+                return Problem(reason="SecretMissing", message=f"{cause} {advice}")
+            return Problem(reason="CannotStart", message=f"{cause} Check the pod's settings.")
+    return None
+
+
+def _sidecar_crash(pod: Pod, now: datetime) -> Json:
+    crash = pod.sidecar.ended or pod.sidecar.ended_before
+    recovered = pod.sidecar.running and now - (time_of(crash, "finishedAt") or now) > _RECENT
+    return {} if recovered else crash
+
+
+def _sidecar_problem(pod: Pod, crash: Json) -> Problem:
+    if crash.get("reason") == "OOMKilled":
+        return Problem(reason="OutOfMemory", message="vLLM ran out of memory. Raise vllm.resources.")
+    # Beside a restricted source, the pod is told to give no message.
+    said = crash.get("message", "")
+    cause = root_cause(said) or one_line(said.strip().rpartition("\n")[2])
+    advice = "Check the teacher's model, and its vllm image, args, token and maxModelLen."
+    told = f": {_sentence(cause)}" if cause else f"; see `kubectl logs {pod.name} -c vllm`."
+    return Problem(reason="VllmCrashed", message=f"vLLM exited with code {crash['exitCode']}{told} {advice}")
+
+
+def _failed_pods(job: Job) -> list[Pod]:
+    """Those that were not interrupted, with the most telling last."""
+
+    def rank(pod: Pod) -> tuple[bool, datetime]:
+        final = pod.worker.ended.get("exitCode") in (ManifestError.exit_code, GateError.exit_code)
+        return final, pod.created_at
+
+    failed = (pod for pod in job.pods if pod.phase == "Failed" and not pod.preempted and not pod.deleted_at)
+    return sorted(
+        (pod for pod in failed if pod.worker.ended.get("exitCode") != Interrupted.exit_code), key=rank
+    )
+
+
+def _pod_failure(pod: Pod) -> Problem:
+    ended = pod.worker.ended
+    code, said = ended.get("exitCode"), _sentence(ended.get("message", ""))
+    if ended.get("reason") == "OOMKilled":
+        return Problem(reason="OutOfMemory", message="it ran out of memory. Raise pod.resources.")
+    if ended.get("reason") == "StartError":
+        return Problem(reason="CannotStart", message=f"{said} The image must hold tracemill.")
+    if pod.state.get("message"):
+        return Problem(reason="Evicted", message=f"{_sentence(pod.state['message'])} Raise pod.resources.")
+    if code == GateError.exit_code:
+        return Problem(reason=GATE_CLOSED, message=f"{said} What was drawn is kept.")
+    # The worker only knows that vLLM did not answer.
+    if pod.sidecar.ended_before and ".vllm" in said:
+        return _sidecar_problem(pod, pod.sidecar.ended_before)
+    if code == ManifestError.exit_code and said:
+        return Problem(reason="RecipeError", message=said)
+    if code == TemporaryError.exit_code:
+        return Problem(reason="Outage", message=said)
+    return Problem(reason="Crashed", message=f"it exited with code {code}; see `kubectl logs {pod.name}`.")
+
+
+def _passing(reason: str, message: str) -> Finding:
+    return Finding(Problem(reason=reason, message=message, needs_person=False))
+
+
+def _sentence(text: str) -> str:
+    line = one_line(text, _MESSAGE_CHARS).rstrip(". ")
+    return line and f"{line}."

@@ -1,0 +1,60 @@
+"""What goes into a container's environment, and which Secrets each stage is given."""
+
+from collections.abc import Iterable, Iterator
+
+from pydantic import BaseModel
+
+from tracemill.core.model import EnvVar, SecretRef
+from tracemill.core.uris import is_hub
+from tracemill.spec.orders import Order
+from tracemill.teachers.vllm import Vllm
+from tracemill_operator.names import Stage
+from tracemill_operator.observed import Json
+
+
+def literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in arguments and variables, and reads `$$` as `$`."""
+    return text.replace("$", "$$")
+
+
+def environment(
+    plain: dict[str, str], variables: Iterable[EnvVar], secrets: Iterable[SecretRef] = ()
+) -> list[Json]:
+    """A later variable replaces an earlier one of its name."""
+    sources = {name: _value(value) for name, value in plain.items()}
+    for variable in variables:
+        secret = variable.value_from
+        sources[variable.name] = _reference(secret) if secret else _value(variable.value or "")
+    sources |= {secret.variable: _reference(secret) for secret in secrets}
+    return [{"name": name, **source} for name, source in sources.items()]
+
+
+def secrets_for(stage: Stage, order: Order) -> Iterator[SecretRef]:
+    spec = order.dataset.spec
+    if stage in ("prepare", "publish") and is_hub(spec.publish.uri or "") and not spec.limit:
+        yield from _secrets_in(spec.publish.token)
+    if stage == "prepare":
+        yield from _secrets_in([*spec.all_sources, *order.upstreams.values()])
+        yield from _secrets_in([teacher.backend.hub_token for teacher in spec.teachers])
+    if order.teacher:
+        backend = spec.teacher(order.teacher).backend
+        if not isinstance(backend, Vllm):  # whose Secrets go to the sidecar alone
+            yield from _secrets_in(backend)
+
+
+def _secrets_in(value: object) -> Iterator[SecretRef]:
+    if isinstance(value, SecretRef):
+        yield value
+    elif isinstance(value, BaseModel):
+        yield from _secrets_in([field for _, field in value])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _secrets_in(item)
+
+
+def _value(text: str) -> Json:
+    return {"value": literal(text)}
+
+
+def _reference(secret: SecretRef) -> Json:
+    return {"valueFrom": {"secretKeyRef": {"name": secret.secret, "key": secret.key}}}

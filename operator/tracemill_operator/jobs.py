@@ -1,0 +1,153 @@
+"""Builds the Job that runs one stage."""
+
+from tracemill.core.errors import GateError, Interrupted, ManifestError
+from tracemill.spec.orders import Order
+from tracemill.spec.pod import Pod
+from tracemill.spec.teacher import Teacher
+from tracemill.teachers.command import Command
+from tracemill.teachers.vllm import Vllm
+from tracemill_operator import names, sidecar
+from tracemill_operator.environment import environment, secrets_for
+from tracemill_operator.names import Stage
+from tracemill_operator.observed import Json
+from tracemill_operator.settings import Settings
+
+_USER = 65532
+_ORDER_FOLDER, _ORDER_FILE = "/etc/tracemill", "order.json"
+_PLACES = {"HOME": "/tmp", "HF_HOME": "/tmp/huggingface", "USER": "tracemill"}
+
+
+def build_job(name: str, stage: Stage, order: Order, settings: Settings, owner_uid: str | None) -> Json:
+    dataset = order.dataset
+    teacher = dataset.spec.teacher(order.teacher) if order.teacher else None
+    vllm = teacher.backend if teacher and isinstance(teacher.backend, Vllm) else None
+    defaults = settings.pod
+    if vllm and vllm.hardware:
+        # The chart's choice of nodes is for ordinary work, and would keep this pod off its accelerator.
+        defaults = defaults.model_copy(update={"node_selector": {}, "affinity": None})
+    pod = defaults.under(dataset.spec.pod).under(teacher.pod if teacher else None)
+
+    labels = {names.MANAGER_LABEL: names.MANAGER, names.DATASET_LABEL: dataset.name, names.STAGE_LABEL: stage}
+    labels = pod.labels | labels | ({names.TEACHER_LABEL: teacher.name} if teacher else {})
+    idle = {names.IDLE_ANNOTATION: str(vllm.startup_seconds)} if vllm and vllm.hardware else {}
+    owner = {"apiVersion": dataset.api_version, "kind": dataset.kind, "name": dataset.name, "uid": owner_uid}
+    metadata = {
+        "name": name,
+        "namespace": dataset.metadata.namespace,
+        "labels": labels,
+        "annotations": pod.annotations | idle,
+        "ownerReferences": owner_uid and [owner | {"controller": True}],
+    }
+    # An annotation becomes a file with no further object to create, and nothing expands its text.
+    carried = {names.ORDER_ANNOTATION: order.model_dump_json(by_alias=True, exclude_defaults=True)}
+    template = {
+        "metadata": {"labels": dict(labels), "annotations": pod.annotations | carried},
+        "spec": _pod_spec(stage, order, pod, settings, teacher),
+    }
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": _stated(metadata),
+        "spec": {**_retries(teacher, settings.retries), "template": template},
+    }
+
+
+def _retries(teacher: Teacher | None, retries: int) -> Json:
+    def on_exit(action: str, *codes: int) -> Json:
+        matched = {"containerName": names.WORKER, "operator": "In", "values": sorted(codes)}
+        return {"action": action, "onExitCodes": matched}
+
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        on_exit("Ignore", Interrupted.exit_code),
+        on_exit("FailJob", ManifestError.exit_code, GateError.exit_code),
+    ]
+    if teacher is None:
+        return {"backoffLimit": retries, "podFailurePolicy": {"rules": rules}}
+    return {
+        "completionMode": "Indexed",
+        "completions": teacher.backend.shard_count,
+        "parallelism": teacher.backend.shard_count,
+        "backoffLimitPerIndex": retries,
+        "podFailurePolicy": {"rules": rules},
+    }
+
+
+def _pod_spec(stage: Stage, order: Order, pod: Pod, settings: Settings, teacher: Teacher | None) -> Json:
+    claims, mounts = [], []
+    for number, volume in enumerate(pod.volumes):
+        claims.append({"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": volume.claim}})
+        mounts.append({"name": f"claim-{number}", "mountPath": volume.path, "readOnly": volume.read_only})
+    source = {"fieldPath": f"metadata.annotations['{names.ORDER_ANNOTATION}']"}
+    spec: Json = {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # a Service called vllm would set VLLM_PORT
+        "serviceAccountName": pod.service_account_name,
+        "imagePullSecrets": [{"name": name} for name in pod.image_pull_secrets],
+        "priorityClassName": pod.priority_class_name,
+        "nodeSelector": pod.node_selector,
+        "tolerations": pod.tolerations,
+        "affinity": pod.affinity,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_worker(stage, order, pod, settings, teacher, mounts)],
+        "volumes": [
+            {"name": "order", "downwardAPI": {"items": [{"path": _ORDER_FILE, "fieldRef": source}]}},
+            {"name": "tmp", "emptyDir": {}},
+            *claims,
+        ],
+    }
+    if teacher and isinstance(vllm := teacher.backend, Vllm):
+        plans = order.prepared.teachers if order.prepared else []
+        revision = next(plan.revision for plan in plans if plan.name == teacher.name)
+        quiet = order.dataset.spec.has_restricted
+        spec["initContainers"] = [sidecar.container(vllm, teacher.model, revision, mounts, quiet=quiet)]
+        spec["volumes"] += sidecar.volumes(vllm)
+        spec["nodeSelector"] = sidecar.node_selector(vllm) | pod.node_selector
+        spec["tolerations"] = sidecar.tolerations(vllm) + pod.tolerations
+    else:
+        # The pause container becomes process 1, and reaps what a command teacher leaves behind.
+        # Beside a sidecar, this would show it the worker's Secrets.
+        spec["shareProcessNamespace"] = True
+    return _stated(spec)
+
+
+def _worker(
+    stage: Stage, order: Order, pod: Pod, settings: Settings, teacher: Teacher | None, mounts: list[Json]
+) -> Json:
+    own_image = teacher.backend.image if teacher and isinstance(teacher.backend, Command) else None
+    arguments = ["stage", stage, f"{_ORDER_FOLDER}/{_ORDER_FILE}", "--result", "/dev/termination-log"]
+    credentials = order.dataset.spec.storage.credentials_secret
+    container = {
+        "name": names.WORKER,
+        "image": own_image or pod.image or settings.image,
+        "imagePullPolicy": None if own_image or pod.image else settings.image_pull_policy,
+        "command": ["tracemill"],
+        "args": [*arguments, "--metrics-port", str(names.METRICS_PORT)] if teacher else arguments,
+        "env": environment(_PLACES, pod.env, secrets_for(stage, order)),
+        "envFrom": credentials and [{"secretRef": {"name": credentials}}],
+        "ports": teacher and [{"name": "metrics", "containerPort": names.METRICS_PORT}],
+        "resources": pod.resources,
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [
+            {"name": "order", "mountPath": _ORDER_FOLDER, "readOnly": True},
+            {"name": "tmp", "mountPath": "/tmp"},
+            *map(dict, mounts),
+        ],
+    }
+    return _stated(container)
+
+
+def _stated(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value not in (None, [], {})}

@@ -1,0 +1,191 @@
+"""What one pass has seen of the cluster, as read-only views of the API's JSON."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from tracemill.core.errors import ManifestError
+from tracemill.spec.dataset import TraceDataset
+from tracemill.spec.load import parse_dataset
+from tracemill_operator import names
+from tracemill_operator.status import Status
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Object:
+    body: Json
+
+    @property
+    def metadata(self) -> Json:
+        return dict(self.body["metadata"])
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.metadata["namespace"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.metadata["uid"])
+
+    @property
+    def owner_uid(self) -> str | None:
+        owners = self.metadata.get("ownerReferences", [])
+        return next((owner["uid"] for owner in owners if owner.get("controller")), None)
+
+    @property
+    def created_at(self) -> datetime:
+        return datetime.fromisoformat(self.metadata["creationTimestamp"])
+
+    @property
+    def deleted_at(self) -> datetime | None:
+        """For a pod, the end of its grace period."""
+        return time_of(self.metadata, "deletionTimestamp")
+
+    @property
+    def spec(self) -> Json:
+        return dict(self.body.get("spec", {}))
+
+    @property
+    def state(self) -> Json:
+        return dict(self.body.get("status", {}))
+
+    def label(self, name: str) -> str | None:
+        labels: dict[str, str] = self.metadata.get("labels", {})
+        return labels.get(name)
+
+    def annotation(self, name: str) -> str | None:
+        annotations: dict[str, str] = self.metadata.get("annotations", {})
+        return annotations.get(name)
+
+    def condition(self, kind: str, status: str = "True") -> Json | None:
+        conditions: list[Json] = self.state.get("conditions", [])
+        return next((each for each in conditions if (each["type"], each["status"]) == (kind, status)), None)
+
+
+class Resource(Object):
+    """A TraceDataset as it is stored, valid or not."""
+
+    @property
+    def generation(self) -> int:
+        return int(self.metadata["generation"])
+
+    @property
+    def rerun(self) -> str | None:
+        return self.annotation(names.RERUN_ANNOTATION) or None
+
+    @cached_property
+    def status(self) -> Status:
+        return Status.model_validate(self.state)
+
+    @cached_property
+    def parsed(self) -> TraceDataset | ManifestError:
+        metadata = {"name": self.name, "namespace": self.namespace}
+        try:
+            return parse_dataset({**self.body, "metadata": metadata, "status": None})
+        except ManifestError as error:
+            return error
+
+    @property
+    def upstream_names(self) -> list[str]:
+        return self.parsed.spec.upstream_names if isinstance(self.parsed, TraceDataset) else []
+
+
+@dataclass(frozen=True)
+class Container:
+    body: Json
+
+    @property
+    def waiting(self) -> Json:
+        return dict(self.body.get("state", {}).get("waiting", {}))
+
+    @property
+    def running(self) -> bool:
+        return "running" in self.body.get("state", {})
+
+    @property
+    def ended(self) -> Json:
+        return dict(self.body.get("state", {}).get("terminated", {}))
+
+    @property
+    def ended_before(self) -> Json:
+        return dict(self.body.get("lastState", {}).get("terminated", {}))
+
+    @property
+    def restarts(self) -> int:
+        return int(self.body.get("restartCount", 0))
+
+
+class Pod(Object):
+    @property
+    def phase(self) -> str:
+        return str(self.state.get("phase", "Pending"))
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def preempted(self) -> bool:
+        return self.condition("DisruptionTarget") is not None
+
+    @property
+    def placed_at(self) -> datetime | None:
+        """When it got a node, and with it any accelerator."""
+        return time_of(self.condition("PodScheduled") or {}, "lastTransitionTime")
+
+    @property
+    def worker(self) -> Container:
+        return self._container("containerStatuses", names.WORKER)
+
+    @property
+    def sidecar(self) -> Container:
+        return self._container("initContainerStatuses", names.SIDECAR)
+
+    def _container(self, kind: str, name: str) -> Container:
+        return Container(next((each for each in self.state.get(kind, []) if each["name"] == name), {}))
+
+
+@dataclass(frozen=True)
+class Job(Object):
+    pods: Sequence[Pod] = ()
+
+    @property
+    def end(self) -> Json | None:
+        return self.condition("Complete") or self.condition("Failed")
+
+    @property
+    def live_pods(self) -> list[Pod]:
+        return [pod for pod in self.pods if not pod.finished and not pod.deleted_at]
+
+    @property
+    def startup_seconds(self) -> int | None:
+        """Set only if its pods hold an accelerator."""
+        seconds = self.annotation(names.IDLE_ANNOTATION)
+        return int(seconds) if seconds else None
+
+
+@dataclass(frozen=True)
+class Observed:
+    resource: Resource
+    now: datetime
+    jobs: Mapping[str, Job] = field(default_factory=dict)  # its own, by name
+    pods: Sequence[Pod] = ()  # with its label, even if their Job is gone
+    ancestors: Mapping[str, Resource] = field(default_factory=dict)  # all that it reads, at any remove
+    warnings: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the latest event of a stuck Job or pod, by UID
+    remaining: Mapping[str, int] = field(default_factory=dict)  # rollouts that a pod has yet to draw, by UID
+    preempted: Mapping[str, str] = field(default_factory=dict)  # the teacher of each pod seen evicted, by UID
+    refusals: Mapping[str, str] = field(default_factory=dict)  # why a Job could not be created, by name
+
+
+def time_of(fields: Json, name: str) -> datetime | None:
+    return datetime.fromisoformat(fields[name]) if fields.get(name) else None

@@ -1,0 +1,38 @@
+"""The Jobs that the operator would create for a dataset, with no cluster at hand."""
+
+from tracemill.spec.dataset import Storage, TraceDataset
+from tracemill.spec.orders import Prepared, TeacherPlan
+from tracemill_operator import names
+from tracemill_operator.jobs import build_job
+from tracemill_operator.observed import Json
+from tracemill_operator.orders import order_for
+from tracemill_operator.recipe import resolve
+from tracemill_operator.settings import Settings
+from tracemill_operator.status import Publication, Run
+
+_UNKNOWN = "FROM-AN-EARLIER-JOB"
+
+
+def render_jobs(dataset: TraceDataset, settings: Settings | None = None) -> list[Json]:
+    """What only the chart or an earlier stage can tell stands in capitals. Raises ManifestError."""
+    settings = settings or Settings(storage=Storage(uri="gs://THE-CHARTS-BUCKET"))
+    recipe = resolve(dataset, settings, rerun=dataset.metadata.annotations.get(names.RERUN_ANNOTATION))
+    spec = recipe.spec
+    plans = [
+        TeacherPlan(name=teacher.name, revision=teacher.revision or _UNKNOWN) for teacher in spec.teachers
+    ]
+    run = Run(
+        recipe=recipe.key,
+        rerun=recipe.rerun,
+        upstreams={name: Publication(uri=_UNKNOWN, version=_UNKNOWN, rows=0) for name in spec.upstream_names},
+        limit=spec.limit,
+        prepared=Prepared(id=_UNKNOWN, ticket=0, prompts=0, teachers=plans).encode(),
+        filtered=_UNKNOWN,
+    )
+
+    def job(stage: names.Stage, teacher: str | None = None) -> Json:
+        name = names.job_name(dataset.name, stage, teacher, (teacher and recipe.asks(teacher)) or recipe.key)
+        return build_job(name, stage, order_for(stage, teacher, recipe, run), settings, None)
+
+    drawing = [job("generate", teacher.name) for teacher in spec.teachers]
+    return [job("prepare"), *drawing, job("filter"), job("publish")]

@@ -1,0 +1,209 @@
+"""A TraceDataset's status: what people read, and all that the operator remembers."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import ConfigDict
+
+from tracemill.core.model import Model, SecretRef
+from tracemill_operator.names import Stage
+
+Phase = Literal[
+    "Waiting", "Preparing", "Generating", "Filtering", "Publishing", "Ready", "Suspended", "Failed"
+]
+
+
+class Part(Model):
+    # Another version of the operator may have written fields that this one lacks.
+    model_config = ConfigDict(frozen=False, extra="ignore", validate_by_name=True)
+
+
+class Condition(Part):
+    """One aspect of the state, as kstatus reads it."""
+
+    type: Literal["Ready", "Reconciling", "Stalled"]
+    """`Ready`: the published dataset is this recipe's. `Reconciling`: it needs time. `Stalled`: it needs
+    a person."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """The cause, and what to do."""
+    observed_generation: int
+    """The generation that it describes."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+
+
+class Problem(Part):
+    """What is wrong."""
+
+    reason: str
+    """Its kind, in one word."""
+    message: str
+    """The cause, and what to do."""
+    needs_person: bool = True
+    """False if time may mend it."""
+
+
+class Step(Part):
+    """One Job of a run. It stays here after the Job has expired."""
+
+    stage: Stage
+    """What it does."""
+    teacher: str | None = None
+    """Whom a generate Job asks."""
+    job: str
+    """The Job's name."""
+    run: int
+    """The run that started it. A generate Job can outlive its run."""
+    asks: str | None = None
+    """A digest of what a generate Job depends on in the recipe."""
+    reads: str | None = None
+    """A digest of the upstream versions that a generate Job's prompts come from."""
+    state: Literal["Running", "Succeeded", "Failed"] = "Running"
+    """How it stands."""
+    started_at: datetime
+    """When it was asked for."""
+    finished_at: datetime | None = None
+    """When it ended."""
+    problem: Problem | None = None
+    """What holds it up, or why it failed."""
+
+
+class Publication(Part):
+    """A published dataset."""
+
+    uri: str
+    """Where it is."""
+    version: str
+    """A digest that changes exactly when the rows do."""
+    rows: int
+    """How many rows it has."""
+    limit: int | None = None
+    """If it is only a sample, the number of prompts tried."""
+    token: SecretRef | None = None
+    """The Hub token that reads it."""
+
+
+class Run(Part):
+    """One pass through the stages."""
+
+    recipe: str
+    """A digest of the spec, the storage and the rerun annotation."""
+    rerun: str | None = None
+    """The value of the annotation `tracemill.dev/rerun` that it answers."""
+    upstreams: dict[str, Publication] = {}
+    """What it reads of each `datasetRef`."""
+    limit: int | None = None
+    """If it builds a sample, its own `limit` or that of a dataset that it reads."""
+    token: SecretRef | None = None
+    """The Hub token that it publishes with."""
+    prepared: str | None = None
+    """The prepare Job's result, encoded, for the later Jobs."""
+    filtered: str | None = None
+    """The digest of the verdicts to publish."""
+
+
+class Plan(Part):
+    """One teacher's work, as the prepare Job found it."""
+
+    teacher: str
+    """The teacher's name."""
+    revision: str | None = None
+    """The model's pinned revision."""
+    rollouts: int = 0
+    """All the rollouts that the recipe asks of it."""
+    stored: int = 0
+    """Those that were in storage already."""
+    to_draw: int = 0
+    """The most that were left to draw. With none, no Job is started."""
+    estimated_cost: float | None = None
+    """What drawing them should cost, at the teacher's prices."""
+
+
+class Count(Part):
+    """Some rollouts."""
+
+    rollouts: int = 0
+    """How many."""
+    tokens: int = 0
+    """Their completion tokens."""
+    undrawn: int = 0
+    """How many of them never had to be drawn."""
+
+
+class Tally(Part):
+    """Every rollout of one teacher, each counted once."""
+
+    teacher: str
+    """The teacher's name."""
+    kept: Count
+    """Those that passed every rule."""
+    failed: Count
+    """Those that could not be drawn."""
+    dropped: dict[str, Count] = {}
+    """The rest, by the first rule that dropped them."""
+
+    @property
+    def rollouts(self) -> int:
+        return sum(count.rollouts for count in (self.kept, self.failed, *self.dropped.values()))
+
+
+class Status(Part):
+    """What the operator reports."""
+
+    observed_generation: int = -1
+    """The generation that this status describes."""
+    phase: Phase | None = None
+    """Where the run stands."""
+    conditions: list[Condition] = []
+    """`Ready`, `Reconciling` and `Stalled`."""
+    progress: str | None = None
+    """The share of the rollouts that need no more drawing."""
+    kept_share: str | None = None
+    """The share of the rollouts that the latest filter Job kept."""
+    published: Publication | None = None
+    """The latest dataset published. It stays while a new run is under way."""
+    prompts: int | None = None
+    """How many prompts the sources gave."""
+    plans: list[Plan] = []
+    """Each teacher's work in this run."""
+    tallies: list[Tally] = []
+    """The latest filter Job's counts."""
+    steps: list[Step] = []
+    """This run's Jobs."""
+    preemptions: dict[str, int] = {}
+    """How many of each teacher's pods have been preempted or evicted, in all runs."""
+    preempted_pods: list[str] = []
+    """The latest of those pods, so that none is counted twice."""
+    runs: int = 0
+    """How many runs have begun."""
+    run: Run | None = None
+    """The current run."""
+    default_storage: str | None = None
+    """The place in the chart's bucket that holds the rollouts. A new default does not move it."""
+
+    def stored(self) -> dict[str, Any]:
+        """As the API server holds it."""
+        fields = self.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return {name: value for name, value in fields.items() if value not in ([], {})}
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def holds(self, kind: str) -> bool:
+        condition = self.condition(kind)
+        return bool(condition and condition.status == "True")
+
+    def step(self, stage: Stage, teacher: str | None = None) -> Step | None:
+        return next((step for step in self.steps if (step.stage, step.teacher) == (stage, teacher)), None)
+
+    def succeeded(self, stage: Stage) -> bool:
+        step = self.step(stage)
+        return bool(step and step.state == "Succeeded")
+
+    @property
+    def running(self) -> list[Step]:
+        return [step for step in self.steps if step.state == "Running"]

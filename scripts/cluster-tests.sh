@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Runs the cluster tests on a throwaway cluster (see cluster.sh for what that needs).
+#
+#   cluster-tests.sh [PYTEST_ARGUMENT...]   start a cluster, build the images, test, stop it
+#   cluster-tests.sh images                 only rebuild the images, into a cluster that is up
+#
+# pytest, with tracemill installed, must be on PATH.
+set -euo pipefail
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cluster=scripts/cluster.sh
+work=$(mktemp -d)
+
+# build TAG BASE_IMAGE ARGUMENT...
+build() {
+  # The mount lends pip this machine's CA certificates, and leaves nothing in the image.
+  local ca=/etc/ssl/certs/ca-certificates.crt
+  buildah bud --quiet --pull-never --layers --force-rm --network host -v "$ca:$ca:ro" \
+    --build-arg BASE_IMAGE="$2" --tag "$1" "${@:3}" >/dev/null
+  buildah push --quiet "$1" "docker-archive:$work/image.tar:$1"
+  $cluster load-image "$work/image.tar"
+  rm "$work/image.tar"
+}
+
+build_images() {
+  local base
+  base=$($cluster base-image)
+  build localhost/tracemill:test "$base" .
+  tests/cluster/image/context.sh "$work/context"
+  build localhost/tracemill-stand-ins:test localhost/tracemill:test "$work/context"
+}
+
+if [[ ${1:-} == images ]]; then
+  trap 'rm -rf "$work"' EXIT
+  eval "$($cluster env)"
+  build_images
+  exit
+fi
+
+trap 'rm -rf "$work"; $cluster down' EXIT
+$cluster install
+eval "$($cluster env)"
+$cluster up
+build_images
+echo "cluster-tests: images ready after ${SECONDS}s" >&2
+TRACEMILL_TEST_KUBECONFIG=$KUBECONFIG pytest -m cluster tests/cluster "$@"

@@ -1,0 +1,89 @@
+"""The servers that cluster tests talk to.
+
+`teacher` answers on port 8000, and on 8001 only to the key `right-key`. A prompt is `TAG|ANSWER`, and the
+reply is ANSWER. On port 8002, `PUT /TAG/N` lets only N prompts with that tag be answered (the rest wait), and
+`GET /TAG` tells what was asked. `relay` passes a pod's port on to that teacher.
+"""
+
+import asyncio
+import json
+import sys
+import threading
+from collections import Counter, defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+TEACHER = "teacher.tracemill-test.svc.cluster.local"
+
+lock = threading.Lock()
+asked = defaultdict(Counter)
+allowed = {}
+held = defaultdict(dict)
+
+
+def answer(prompt, _):
+    from teacher import Say
+
+    tag, _, reply = prompt.partition("|")
+    with lock:
+        asked[tag][reply] += 1
+        turn = held[tag].setdefault(reply, threading.Event())
+        open_turns(tag)
+    return Say(reply, after=turn)
+
+
+def open_turns(tag):
+    for turn in list(held[tag].values())[: allowed.get(tag)]:
+        turn.set()
+
+
+class Control(BaseHTTPRequestHandler):
+    def do_PUT(self):
+        _, tag, count = self.path.split("/")
+        with lock:
+            allowed[tag] = int(count)
+            open_turns(tag)
+        self.do_GET()
+
+    def do_GET(self):
+        tag = self.path.split("/")[1]
+        with lock:
+            answered = [reply for reply, turn in held[tag].items() if turn.is_set()]
+            body = json.dumps({"asked": asked[tag], "answered": answered}).encode()
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def teach():
+    from teacher import FakeTeacher
+
+    with (
+        FakeTeacher(answer, host="0.0.0.0", port=8000),
+        FakeTeacher(answer, host="0.0.0.0", port=8001, key="right-key"),
+    ):
+        ThreadingHTTPServer(("0.0.0.0", 8002), Control).serve_forever()
+
+
+async def relay(port):
+    async def copy(reader, writer):
+        try:
+            while data := await reader.read(2**16):
+                writer.write(data)
+        finally:
+            writer.close()
+
+    async def connect(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(TEACHER, 8000)
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer), return_exceptions=True)
+
+    await (await asyncio.start_server(connect, "0.0.0.0", port)).serve_forever()
+
+
+if __name__ == "__main__":
+    import signal
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if sys.argv[1] == "teacher":
+        teach()
+    else:
+        asyncio.run(relay(int(sys.argv[sys.argv.index("--port") + 1])))
