@@ -1,7 +1,7 @@
 """A teacher behind any OpenAI-compatible server."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -37,6 +37,9 @@ class Endpoint(Backend):
 
     def unsupported(self, model: str) -> frozenset[str]:
         return PROVIDERS[self.provider_name].unsupported
+
+    def shareable(self) -> dict[str, Any]:
+        return {"url": "https://your-server.example/v1", "provider": self.provider_name}
 
     def describe(self) -> str:
         return PROVIDERS[self.provider_name].title

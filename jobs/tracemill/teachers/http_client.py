@@ -19,7 +19,6 @@ from tracemill.core.text import one_line
 from tracemill.teachers.base import Question
 from tracemill.teachers.http_reply import Refusal, Stream, Trouble, read_refusal, read_whole
 
-QUOTA_CODES = {"insufficient_quota", "credit_balance_exhausted", "project_spend_limit_exceeded"}
 _CONNECT_SECONDS = 20
 _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _LONGEST_RETRY_AFTER = 120
@@ -95,9 +94,9 @@ class Client:
             return await read_whole(response, question)
         self.reached = True
         refusal = await read_refusal(response)
-        if (status in (408, 409, 429) or status >= 500) and not refusal.codes & QUOTA_CODES:
+        if (status in (408, 409, 429) or status >= 500) and not refusal.is_of_quota:
             cause = "rate-limit" if status == 429 else "server-error"
-            raise Trouble(cause, str(refusal), wait=_retry_after(response.headers))
+            raise Trouble(cause, str(refusal), status=status, wait=_retry_after(response.headers))
         raise refusal
 
     def _note_progress(self) -> None:

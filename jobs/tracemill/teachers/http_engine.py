@@ -2,8 +2,6 @@
 
 import asyncio
 import io
-import random
-import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,20 +11,19 @@ from tracemill.core.errors import ManifestError, RowError, TemporaryError
 from tracemill.core.logs import log
 from tracemill.core.records import Reply, Turn
 from tracemill.teachers.base import Asking, Engine, Question, Setting
-from tracemill.teachers.http_client import QUOTA_CODES, Client
+from tracemill.teachers.http_client import Client
 from tracemill.teachers.http_reply import Refusal, Trouble
 from tracemill.teachers.http_request import Requests
+from tracemill.teachers.open_files import fitting_concurrency
 from tracemill.teachers.pacing import Pace
 from tracemill.teachers.providers import PROVIDERS
+from tracemill.teachers.retries import Retries, pause_after
 
 FIRST_CONTACT_SECONDS = 15
-FIRST_PAUSE_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 20
 _MOST_BROKEN_REPLIES = 8  # for one rollout: each of them is paid for
-_REFUSALS_BETWEEN_PROBES = 16
-_WARNING_SECONDS = 30
-_SPARE_FILES = 256
-_REQUEST_FAULTS = (400, 413, 422)
+_MOST_CRASHES = 12  # 500s in a row for one rollout, before asking whether its prompt is the cause
+_REQUEST_FAULTS = (400, 403, 413, 422)  # moderation and firewalls refuse single prompts with a 403
 
 
 @asynccontextmanager
@@ -45,7 +42,7 @@ async def open_http_engine(
     requests = Requests(asking, PROVIDERS[provider], setting.field)
     client = Client(url, api_key, timeout_seconds)
     async with client.opened():
-        yield _HttpEngine(client, requests, setting, _allow_sockets(concurrency), timeout_seconds, pace)
+        yield _HttpEngine(client, requests, setting, fitting_concurrency(concurrency), timeout_seconds, pace)
 
 
 class _HttpEngine:
@@ -61,29 +58,29 @@ class _HttpEngine:
         self.concurrency = concurrency
         self._client = client
         self._requests = requests
-        self._setting = setting
+        self._field = setting.field
+        self._retries = Retries(setting)
         self._timeout_seconds = timeout_seconds
         self._pace = pace
         self._probing = asyncio.Lock()
-        self._refusals_until_probe = 0
+        self._probed_at = 0.0
         self._fault: str | None = None
-        self._next_warning = 0.0
 
     async def ask(self, question: Question) -> Reply:
         seeded = question.seed is not None and self._requests.sends_seed
         try:
             return await self._persist(question)
         except Refusal as refusal:
-            reason = self._client.quote(refusal)
-            names_setting = bool(refusal.param == "seed" or self._requests.field_of(refusal.param))
-        await self._rule_out_settings(question, suspect=names_setting)
+            reason, too_long = self._client.quote(refusal), refusal.is_of_length
+        if not too_long:
+            await self._rule_out_manifest(question)
         if seeded and not self._requests.sends_seed:
             return await self.ask(question)
         raise RowError(reason)
 
-    async def _persist(self, question: Question) -> Reply:
-        """Tries until there is a reply. The only Refusal that it raises is of this request's body."""
-        failures = broken = 0
+    async def _persist(self, question: Question, *, is_probe: bool = False) -> Reply:
+        """Tries until there is a reply. The only Refusal that it raises may be of this request's body."""
+        failures = broken = crashes = 0
         failing_since = 0.0
         while True:
             try:
@@ -92,12 +89,22 @@ class _HttpEngine:
                 failing_since = failing_since or time.monotonic()
                 failures += 1
                 broken += trouble.cause == "broken"
+                crashes = crashes + 1 if trouble.status == 500 and not is_probe else 0
+                if crashes > _MOST_CRASHES:
+                    raise RowError(
+                        f"HTTP 500, {crashes} times, from a server that answers other prompts"
+                    ) from None
                 self._give_up_if_lasting(trouble, failing_since, broken)
-                self._report(trouble)
+                self._retries.note(trouble.cause, str(trouble))
                 # Whole replies from a very slow server look like silence; streamed ones cannot.
                 self._requests.streams |= trouble.cause == "silence"
-                pause = max(trouble.wait, self._pause(failures))
+                longest = (
+                    min(_LONGEST_PAUSE_SECONDS, self._timeout_seconds / 4) if self._client.reached else 1
+                )
+                pause = max(trouble.wait, pause_after(failures, longest))
             await asyncio.sleep(pause)
+            if crashes == _MOST_CRASHES:
+                await self._rule_out_manifest(question)  # which waits out an outage, too
 
     async def _try(self, question: Question) -> Reply:
         if self._pace:
@@ -105,10 +112,9 @@ class _HttpEngine:
         try:
             reply = await self._client.post(self._requests.body(question), question)
         except Refusal as refusal:
-            if refusal.status in _REQUEST_FAULTS and not refusal.codes & QUOTA_CODES:
+            if refusal.status in _REQUEST_FAULTS and not refusal.is_of_quota:
                 raise
-            raise ManifestError(_explain(refusal, self._setting.field)) from None
-        self._refusals_until_probe = _REFUSALS_BETWEEN_PROBES
+            raise ManifestError(_explain(refusal, self._field)) from None
         if self._pace:
             self._pace.settle(question, reply)
         return reply
@@ -123,35 +129,29 @@ class _HttpEngine:
             problem = f"one rollout broke off {broken} times ({trouble}); run again to resume"
         else:
             return
-        raise TemporaryError(f"{self._setting.field}: {problem}") from None
+        raise TemporaryError(f"{self._field}: {problem}") from None
 
-    def _pause(self, failures: int) -> float:
-        longest = min(_LONGEST_PAUSE_SECONDS, self._timeout_seconds / 4) if self._client.reached else 1
-        return min(longest, FIRST_PAUSE_SECONDS * 2.0 ** min(failures - 1, 16)) * random.uniform(0.5, 1)
+    async def _rule_out_manifest(self, question: Question) -> None:
+        """Returns once a trivial prompt, sent from now on, has been answered.
 
-    def _report(self, trouble: Trouble) -> None:
-        self._setting.retries[trouble.cause] += 1
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _WARNING_SECONDS
-            log.warning("retrying", cause=str(trouble), retries=self._setting.retries.total())
-
-    async def _rule_out_settings(self, question: Question, *, suspect: bool) -> None:
-        """Raises ManifestError if the server refuses a trivial prompt too.
-
-        A long run of refusals is probed again: some providers report spent credit with a 400.
+        An earlier success proves nothing: some providers report spent credit with a 400.
         """
+        refused_at = time.monotonic()
         async with self._probing:
-            if not self._fault and (suspect or self._refusals_until_probe <= 0):
-                self._fault = await self._find_fault(_trivial(question))
+            if not self._fault and self._probed_at < refused_at:
+                started = time.monotonic()
+                self._fault = await self._find_fault(_trivial(question, self._requests.is_streamed(question)))
+                self._probed_at = started
             if self._fault:
                 raise ManifestError(self._fault)
-            self._refusals_until_probe -= 1
 
     async def _find_fault(self, probe: Question) -> str | None:
         try:
-            await self._persist(probe)
+            await self._persist(probe, is_probe=True)
         except Refusal as refusal:
-            field = self._requests.field_of(refusal.param) or self._setting.field
+            if refusal.status == 403:
+                return _explain(refusal, self._field)
+            field = self._requests.field_of(refusal.param) or self._field
             fault = f"{field}: the server refuses even a trivial prompt ({self._client.quote(refusal)})"
         else:
             return None
@@ -164,11 +164,12 @@ class _HttpEngine:
         return None
 
 
-def _trivial(question: Question) -> Question:
-    """A question of the same form that holds nothing of the row, and ends at its first token."""
+def _trivial(question: Question, streamed: bool) -> Question:
+    """A question of the same form that holds nothing of the row. A stream ends at its first token."""
     images = [("image/png", _blank_png())] if question.images else []
     system = "Be brief." if question.system else None
-    return Question(system, [Turn("user", "Say OK.")], images, question.seed, lambda: lambda _: True)
+    watch = (lambda: lambda _: True) if streamed else None
+    return Question(system, [Turn("user", "Say OK.")], images, question.seed, watch)
 
 
 def _blank_png() -> bytes:
@@ -181,7 +182,7 @@ def _blank_png() -> bytes:
 
 def _explain(refusal: Refusal, field: str) -> str:
     """In our own words: the server's may quote a restricted prompt."""
-    if refusal.status == 402 or refusal.codes & QUOTA_CODES:
+    if refusal.is_of_quota:
         return f"{field}.endpoint.apiKey: the account's quota or credit is spent ({refusal})"
     if refusal.status == 401:
         return f"{field}.endpoint.apiKey: the key is missing or wrong ({refusal})"
@@ -192,17 +193,3 @@ def _explain(refusal: Refusal, field: str) -> str:
     if 300 <= refusal.status < 400:
         return f"{field}.endpoint.url: the server redirects ({refusal}); give the final URL"
     return f"{field}.endpoint.url: no such path or model there ({refusal}); a base URL usually ends in /v1"
-
-
-def _allow_sockets(concurrency: int) -> int:
-    """Raises the limit on open files, often 1024. Returns how many requests fit under it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # Several teachers may share this process, so each adds its own sockets.
-    wanted = soft + concurrency if hard == resource.RLIM_INFINITY else min(hard, soft + concurrency)
-    if soft == resource.RLIM_INFINITY:
-        return concurrency
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    fitting = max(1, min(concurrency, wanted - _SPARE_FILES))
-    if fitting < concurrency:
-        log.warning("the limit on open files lowers concurrency", concurrency=fitting)
-    return fitting

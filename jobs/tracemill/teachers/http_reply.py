@@ -20,14 +20,16 @@ T = TypeVar("T")
 
 _FINISHES = {"eos": "stop", "end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length"}
 _ABANDONED = {None, "", "abort", "error"}  # the server gave up, not the model
+_QUOTA_CODES = {"insufficient_quota", "credit_balance_exhausted", "project_spend_limit_exceeded"}
 
 
 class Trouble(Exception):
     """A try failed in a way that may pass. It holds nothing that the server wrote."""
 
-    def __init__(self, cause: str, detail: str, *, wait: float = 0) -> None:
+    def __init__(self, cause: str, detail: str, *, status: int | None = None, wait: float = 0) -> None:
         super().__init__(detail)
         self.cause = cause
+        self.status = status
         self.wait = wait
 
 
@@ -41,6 +43,14 @@ class Refusal(Exception):
         self.message = str(fields.get("message") or fields.get("detail") or "")
         self.param = str(fields.get("param") or "")
         self.codes = {str(fields.get("code")), str(fields.get("type"))}
+
+    @property
+    def is_of_quota(self) -> bool:
+        return self.status == 402 or bool(self.codes & _QUOTA_CODES)
+
+    @property
+    def is_of_length(self) -> bool:
+        return self.param in ("input_tokens", "input_text") or "context_length_exceeded" in self.codes
 
 
 class _Text(Struct, gc=False):
@@ -82,6 +92,8 @@ async def read_refusal(response: aiohttp.ClientResponse) -> Refusal:
 
 async def read_whole(response: aiohttp.ClientResponse, question: Question) -> Reply:
     completion = _decode(_COMPLETION, await _read_body(response))
+    if completion.error:
+        raise _late_error(completion.error)
     if not completion.choices:
         raise Trouble("unreadable", "a reply that is not a chat completion")
     choice = completion.choices[0]
@@ -112,7 +124,7 @@ class Stream:
         return _reply(self._question, content, reasoning, self._finish, self._usage)
 
     async def _read_events(self, response: aiohttp.ClientResponse) -> None:
-        unfinished = b""
+        unfinished, bytes_since_token = b"", 0
         while received := await response.content.readany():
             *lines, unfinished = (unfinished + received).split(b"\n")
             size = self._size
@@ -125,18 +137,17 @@ class Stream:
                     self._take(_decode(_COMPLETION, payload))
                     if self._finish == CUT:
                         return response.close()
+            bytes_since_token += len(received)
             if self._size > size:
+                bytes_since_token = len(unfinished)
                 self._on_tokens()
-            if self._size + len(unfinished) > limits.REPLY_BYTES:
+            if self._size + bytes_since_token > limits.REPLY_BYTES:
                 raise _endless()
         return None
 
     def _take(self, event: _Completion) -> None:
         if event.error:
-            # vLLM makes some checks only after it has sent status 200.
-            if not self._size and isinstance(event.error, dict) and event.error.get("code") == 400:
-                raise Refusal(400, event.error)
-            raise Trouble("broken", "an error in mid-stream")
+            raise Trouble("broken", "an error in mid-stream") if self._size else _late_error(event.error)
         self._usage = event.usage or self._usage
         if not event.choices:
             return
@@ -170,6 +181,16 @@ async def _read_body(response: aiohttp.ClientResponse) -> bytearray:
         if len(body) > limits.REPLY_BYTES:
             raise _endless()
     return body
+
+
+def _late_error(error: Any) -> Trouble | Refusal:
+    """vLLM and some gateways make checks after they have sent status 200."""
+    refusal = Refusal(400, error)
+    if "400" in refusal.codes or refusal.is_of_quota or refusal.is_of_length:
+        return refusal
+    return Trouble(
+        "server-error", "an error in place of a reply", status=500 if "500" in refusal.codes else None
+    )
 
 
 def _endless() -> Trouble:

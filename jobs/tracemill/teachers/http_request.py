@@ -40,9 +40,12 @@ class Requests:
         body = {**self._settings, "messages": chat_messages(question, self._ending, images)}
         if question.seed is not None and self.sends_seed:
             body["seed"] = question.seed
-        if self.streams or question.watch:
+        if self.is_streamed(question):
             body |= _STREAM
         return msgspec.json.encode(body)
+
+    def is_streamed(self, question: Question) -> bool:
+        return self.streams or question.watch is not None
 
     def field_of(self, param: str) -> str | None:
         """The manifest's field behind the parameter that a server complains of."""
@@ -57,6 +60,10 @@ def _check(asking: Asking, provider: Provider, field: str) -> None:
     if asking.thinking is not None and asking.thinking not in provider.thinking:
         raise ManifestError(
             f"{field}.thinking: {provider.title} does not return a model's reasoning; leave thinking out"
+        )
+    if asking.thinking is not None and provider.thinking[asking.thinking].keys() & asking.sampling.keys():
+        raise ManifestError(
+            f"{field}.thinking: for {provider.title} this sets reasoningEffort; give one of the two"
         )
     if asking.sampling.get("temperature", 0) > provider.max_temperature:
         raise ManifestError(
