@@ -32,6 +32,7 @@ class Trace(Struct, gc=False):
 class Rule(Model):
     """Gives a score, and passes what lies within its bounds. Its module must import quickly."""
 
+    version: ClassVar[int] = 1  # raise it when scores can change, so that stored ones are not reused
     parts: ClassVar[tuple[str, ...]] = ()  # what `in` may list
     needs_verifier: ClassVar[bool] = False
     needs_schema: ClassVar[bool] = False
@@ -82,7 +83,7 @@ class Rule(Model):
             raise ValueError("its lower bound is above its upper bound")
         return self
 
-    def outside(self, show: Callable[[float], str] = "{:,g}".format) -> str:
+    def outside(self, show: Callable[[float], str] = "{:,.12g}".format) -> str:
         """The scores that fail, in words."""
         sides = zip(("under", "over"), self.bounds, strict=True)
         return " or ".join(f"{side} {show(bound)}" for side, bound in sides if bound is not None)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tracemill.rules.base import Bounds, TextRule, where
 
-# docs/performance.md shows how these do on real answers.
+# docs/rules.md shows how these do on real answers.
 CUT_MARGIN = 1.05
 CUT_FROM_CHARS = 2048  # a table or a ruler that opens an answer is no loop
 _CHECK_GROWTH = 1.125  # checks at growing intervals cost nine passes in all, and hold no zlib state

@@ -6,8 +6,9 @@ from pydantic import Field
 
 from tracemill.core.model import Column
 from tracemill.core.records import Prompt
+from tracemill.core.text import normalised
 from tracemill.rules.base import Bounds, PromptScorer, Rule
-from tracemill.rules.sameness import comparable, comparable_columns
+from tracemill.rules.sameness import forms
 from tracemill.sources.base import Reading
 
 _SHINGLE_CHARS = 5  # characters, not words: some scripts have no spaces
@@ -19,7 +20,7 @@ class Duplicate(Rule):
     Prompts with different images always differ."""
 
     columns: Annotated[list[Column], Field(min_length=1, max_length=16)] | None = None
-    """Compares these columns instead of the rendered turns."""
+    """Compares these columns instead of the rendered turns and the system prompt."""
     max_similarity: Annotated[float, Field(ge=0.3, le=0.95)] | None = None
     """Also drops near-duplicates: the greatest Jaccard similarity of character 5-grams that passes,
     as MinHash estimates it."""
@@ -36,16 +37,19 @@ class Duplicate(Rule):
         nearest = _NearIndex(self.max_similarity) if self.max_similarity else None
 
         def score(prompt: Prompt) -> float:
-            images = " ".join(image.digest for image in prompt.images)
+            # What must be equal, however alike the texts are.
+            setting = " ".join(image.digest for image in prompt.images)
             if self.columns:
-                text = "\n".join(comparable_columns(prompt.columns, self.columns))
+                texts = forms(prompt.columns.get(column) for column in self.columns)
             else:
-                text = "\n".join(comparable(turn.content) for turn in prompt.turns)
-            key = hashlib.blake2b(f"{images}\n{text}".encode(), digest_size=12).digest()
-            if key in seen:
-                return 1
-            seen.add(key)
-            return nearest.add(text, images) if nearest else 0
+                texts = forms(turn.content for turn in prompt.turns)
+                setting += normalised(prompt.system or "")
+            if not (texts.as_written.strip() or prompt.images):
+                return 0  # empty cells say nothing about the prompt
+            keys = {hashlib.blake2b(f"{setting}\n{text}".encode(), digest_size=12).digest() for text in texts}
+            is_repeat = not seen.isdisjoint(keys)
+            seen.update(keys)
+            return 1 if is_repeat else nearest.add(texts.options_sorted, setting) if nearest else 0
 
         return score
 
@@ -56,22 +60,29 @@ class Duplicate(Rule):
 
 class _NearIndex:
     def __init__(self, bound: float) -> None:
+        import numpy as np
         from datasketch import MinHash, MinHashLSH
 
         self._bound = bound
         self._blank = MinHash(num_perm=_PERMUTATIONS)
         # Candidates are compared afterwards, so only a miss costs anything.
         self._index = MinHashLSH(threshold=bound, num_perm=_PERMUTATIONS, weights=(0.05, 0.95))
-        self._kept: list[tuple[str, MinHash]] = []
+        self._sketches = np.empty((1, _PERMUTATIONS), self._blank.hashvalues.dtype)
+        self._settings: list[int] = []
 
-    def add(self, text: str, images: str) -> float:
+    def add(self, text: str, setting: str) -> float:
         """The similarity to the nearest earlier text that passed."""
-        sketch = self._blank.copy()
+        sketch, count, wanted = self._blank.copy(), len(self._settings), hash(setting)
         starts = range(max(1, len(text) - _SHINGLE_CHARS + 1))
         sketch.update_batch(list({text[start : start + _SHINGLE_CHARS].encode() for start in starts}))
-        candidates = (self._kept[number] for number in self._index.query(sketch))
-        similarity = max((sketch.jaccard(other) for shown, other in candidates if shown == images), default=0)
+        candidates = [number for number in self._index.query(sketch) if self._settings[number] == wanted]
+        # All at once, because a shared template can make candidates of most earlier prompts.
+        shared = (self._sketches[candidates] == sketch.hashvalues).sum(axis=1).max(initial=0)
+        similarity = int(shared) / _PERMUTATIONS
         if similarity <= self._bound:
-            self._index.insert(len(self._kept), sketch)
-            self._kept.append((images, sketch))
-        return float(similarity)
+            if count == len(self._sketches):
+                self._sketches.resize((2 * count, _PERMUTATIONS), refcheck=False)
+            self._sketches[count] = sketch.hashvalues
+            self._settings.append(wanted)
+            self._index.insert(count, sketch)
+        return similarity

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Self
 
@@ -10,10 +10,13 @@ from tracemill.core.model import Column, Share
 from tracemill.core.records import Prompt
 from tracemill.rules.base import Bounds, PromptScorer, Rule
 from tracemill.rules.repetition import ngrams
-from tracemill.rules.sameness import comparable_columns
+from tracemill.rules.sameness import Forms, forms
 from tracemill.sources.base import Reading, Source
 
-_WORD = regex.compile(r"\w+")  # this module's \w takes in vowel signs and joiners; that of `re` does not
+# This module's \w takes in vowel signs and joiners; that of `re` does not. Chinese and Japanese have no
+# spaces, so each of their characters is a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_WORD = regex.compile(rf"[^\W{_UNSPACED}]+|\w")
 
 
 class Overlap(Rule):
@@ -45,33 +48,43 @@ class Overlap(Rule):
         return [self.source]
 
     def prompt_scorer(self, parts: Sequence[str], reading: Reading) -> PromptScorer:
-        from tracemill.sources.selection import selected_rows
-
-        whole: set[tuple[str, ...]] = set()
-        runs: set[tuple[str, ...]] = set()
-        reading = replace(reading, field=f"{reading.field}.overlap.source", wanted=frozenset(self.columns))
-        for row in selected_rows(self.source, reading, required=dict.fromkeys(self.columns, reading.field)):
-            texts = comparable_columns(row.values, self.columns)
-            whole.add(tuple(texts))
+        whole: set[int] = set()  # hashes: the texts would take several times the source's size
+        runs: set[int] = set()
+        for texts in self._held_out(reading):
+            whole.update(map(hash, texts))
             runs |= self._runs(texts)
         if not whole:
-            raise ManifestError(f"{reading.field} has no rows, so nothing would be checked")
+            raise ManifestError(f"{reading.field}.overlap.source has no text, so nothing would be checked")
 
         def score(prompt: Prompt) -> float:
-            texts = comparable_columns(prompt.columns, self.columns)
-            if tuple(texts) in whole:
+            texts = forms(prompt.columns.get(column) for column in self.columns)
+            if not whole.isdisjoint(map(hash, texts)):
                 return 1
             own = self._runs(texts)
             return len(own & runs) / len(own) if own else 0
 
         return score
 
-    def _runs(self, texts: list[str]) -> set[tuple[str, ...]]:
-        return (
-            {run for text in texts for run in ngrams(_WORD.findall(text), self.ngram)}
-            if self.ngram
-            else set()
-        )
+    def _held_out(self, reading: Reading) -> Iterator[Forms]:
+        from tracemill.sources.selection import selected_rows
+        from tracemill.sources.values import Cleaner
+
+        field = f"{reading.field}.overlap.source"
+        reading = replace(reading, field=field, wanted=frozenset(self.columns), skipped={})
+        for row in selected_rows(self.source, reading, required=dict.fromkeys(self.columns, field)):
+            if row.error:  # which may quote the row. To skip it would let its question through.
+                raise ManifestError(f"{field}: its `where` or `columns` fails on {row.origin}")
+            texts = forms(Cleaner().clean(row.values.get(column)) for column in self.columns)
+            if texts.as_written.strip():
+                yield texts
+        for file, cause in reading.skipped.items():
+            raise ManifestError(f"{field}: {file} was not read in full: {cause}")
+
+    def _runs(self, texts: Forms) -> set[int]:
+        if not self.ngram:
+            return set()
+        cells = texts.options_sorted.split("\n")
+        return {hash(run) for cell in cells for run in ngrams(_WORD.findall(cell), self.ngram)}
 
     def describe(self, parts: Sequence[str]) -> str:
         shared = f", or shares word {self.ngram}-grams with it" if self.ngram else ""

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Self
@@ -9,16 +10,35 @@ from tracemill.core import limits
 from tracemill.core.errors import ManifestError
 from tracemill.rules.base import TextRule, where
 
+# Compiling writes out every counted repeat, at about 300 bytes each, and the operator compiles too.
+_MOST_UNROLLED = 100_000
+_TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])+\]|\{(?P<count>\d+)(?:,\d*)?\}|.", re.S)
+
 
 @cache
 def _compiled(expression: str) -> regex.Pattern[str]:
     return regex.compile(expression)
 
 
+def _unrolled_size(expression: str) -> int:
+    sizes, last = [0], 0  # of each open group, and of what a count would repeat
+    for token in _TOKEN.finditer(expression):
+        if token[0] == "(":
+            sizes.append(0)
+        elif token["count"]:
+            sizes[-1] += last * max(0, int(token["count"]) - 1)
+        else:
+            last = sizes.pop() if token[0] == ")" and len(sizes) > 1 else 1
+            sizes[-1] += last
+    return sum(sizes)
+
+
 def _checked(expression: str) -> str:
+    if _unrolled_size(expression) > _MOST_UNROLLED:
+        raise ValueError(f"its counted repeats come to over {_MOST_UNROLLED:,} characters")
     try:
         _compiled(expression)
-    except (regex.error, RecursionError) as error:
+    except (regex.error, RecursionError, ValueError) as error:
         raise ValueError(f"is not a regular expression: {error}") from None
     return expression
 
@@ -40,12 +60,11 @@ class Pattern(TextRule):
         return self
 
     def measure(self, text: str) -> float:
+        expression, seconds = self.forbid or self.require, limits.PATTERN_SECONDS
         try:
-            found = _compiled(self.forbid or self.require).search(text, timeout=limits.PATTERN_SECONDS)
+            found = _compiled(expression).search(text, timeout=seconds)
         except TimeoutError:
-            raise ManifestError(
-                f"the pattern {self.forbid or self.require!r} ran for over {limits.PATTERN_SECONDS} s on one text"
-            ) from None
+            raise ManifestError(f"the pattern {expression!r} ran for over {seconds} s on one text") from None
         return (found is None) == (self.require is None)
 
     def describe(self, parts: Sequence[str]) -> str:

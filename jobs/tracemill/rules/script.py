@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from tracemill.core.model import Share
 from tracemill.rules.base import Bounds, TextRule, where
 
+_ASCII = bytes(range(128))
 _GROUPS = {"cjk": ("Han", "Hiragana", "Katakana", "Hangul")}
 
 
@@ -18,8 +19,10 @@ def _runs(name: str) -> regex.Pattern[str]:
 
 
 @cache
-def _has_ascii(name: str) -> bool:
-    return bool(_runs(name).search("a 1"))
+def _bytes_outside(name: str) -> bytes:
+    """Every byte of UTF-8 but the script's ASCII characters. Empty if it has none."""
+    inside = "".join(_runs(name).findall(_ASCII.decode())).encode()
+    return bytes(range(256)).translate(None, inside) if inside else b""
 
 
 class Script(TextRule):
@@ -46,9 +49,14 @@ class Script(TextRule):
         return self.min_share, self.max_share
 
     def measure(self, text: str) -> float:
-        if not text or (text.isascii() and not _has_ascii(self.name)):
+        outside = _bytes_outside(self.name)
+        if not text or (text.isascii() and not outside):
             return 0
-        return sum(map(len, _runs(self.name).findall(text))) / len(text)
+        # Bytes are counted and deleted far faster than a pattern is matched, and most text is mostly ASCII.
+        raw = text.encode(errors="replace")
+        count = len(raw.translate(None, outside)) if outside else 0
+        beyond_ascii = raw.translate(None, _ASCII).decode()
+        return (count + sum(map(len, _runs(self.name).findall(beyond_ascii)))) / len(text)
 
     def describe(self, parts: Sequence[str]) -> str:
         return f"{self.outside(lambda share: f'{100 * share:g}%')} {self.name} characters in {where(parts)}"

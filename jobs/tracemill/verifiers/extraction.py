@@ -73,7 +73,7 @@ def _boxes(reply: str) -> Iterator[_Box]:
     """Boxes with only "and", "or" or a comma between them are one list."""
     lists: list[tuple[int, int, list[str]]] = []
     for opening, closing in deque(_box_spans(reply), MOST_STATEMENTS):
-        start, items = opening.start(), []
+        start, items = opening.start(), list[str]()
         if closing is None or closing - opening.end() > LONGEST_STATEMENT:
             yield _Box(start, opening.end(), None)
             continue

@@ -1,4 +1,5 @@
 import re
+from collections import deque
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -8,13 +9,15 @@ from tracemill.core.errors import RowError
 from tracemill.core.records import Outcome
 from tracemill.verifiers import math_pool
 from tracemill.verifiers.base import Verifier
-from tracemill.verifiers.extraction import LONGEST_STATEMENT
+from tracemill.verifiers.extraction import LONGEST_STATEMENT, MOST_STATEMENTS
 from tracemill.verifiers.notation import cell_text, tidy, wording
 from tracemill.verifiers.options import Options
 from tracemill.verifiers.quantities import Quantity, final_value, plain_number, quantity
 
 _LETTER = re.compile(r"\(? ?([A-Z]) ?\)?")
 _LETTERS = re.compile(r"[A-H](?:(?:, ?| and )?[A-H])*")  # the key of a question with several right options
+_LETTERED_VALUE = re.compile(r"(?<![\w\\])\(([A-H])\)(?=[,:]? ([^\n]{1,100}))")
+_VALUE_END = re.compile(r"[,.;] | \([A-H]\)")
 _TIME = re.compile(r"\d\d?:[0-5]\d")
 _WORDS = re.compile(r"[^\d\\+*/^=<>(){}|,_-]+")
 _ASSIGNED = re.compile(r"^[A-Za-z](?:_\w|_\{\w+\})? ?= ?")
@@ -35,8 +38,10 @@ class Math(Verifier):
             or _WORDS.fullmatch(formula)
         ):
             return
-        if math_pool.compare(formula, None, self.timeout_seconds) == "wrong":
-            raise RowError(f"the column {self.gold} cannot be read as mathematics")
+        outcome = math_pool.compare(formula, None, self.timeout_seconds)
+        if outcome != "correct":
+            in_time = " within verify.math.timeoutSeconds" if outcome == "timed-out" else ""
+            raise RowError(f"the column {self.gold} cannot be read as mathematics{in_time}")
 
     def verify(self, answer: str, row: Mapping[str, Any]) -> Outcome:
         gold = self._gold(row)
@@ -46,6 +51,8 @@ class Math(Verifier):
         if not stated:
             return "no-answer"
         given = quantity(stated)
+        if key and (letters := _letters_given_to(given, answer)):
+            return "correct" if letters == {key[1]} else "wrong"
         if gold.symbol and given.symbol and gold.symbol != given.symbol:  # 5 m is not 5 cm
             return "wrong"
         outcome = self._compare(gold.formula, given.formula)
@@ -87,6 +94,15 @@ def _compare_plainly(gold: str, given: str) -> bool | None:
         is_product = len(gold) <= 3 and len(given) <= 3 and not re.search("[eiou]", gold)
         return wording(gold) == wording(given) or (None if is_product else False)
     return None
+
+
+def _letters_given_to(value: Quantity, reply: str) -> set[str]:
+    """A reply may box an option's value, having named the option beside it: "(C) 12"."""
+    return {
+        option[1]
+        for option in deque(_LETTERED_VALUE.finditer(reply), MOST_STATEMENTS)
+        if _compare_plainly(quantity(_VALUE_END.split(tidy(option[2]))[0]).formula, value.formula)
+    }
 
 
 def _squeezed(formula: str) -> str:

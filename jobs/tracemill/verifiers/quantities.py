@@ -88,7 +88,7 @@ def final_value(reply: str) -> str | None:
     for text, kind, _ in found:
         if kind == "box" or _WHOLE_FORMULA.fullmatch(text):
             return tidy(text)
-        claim = _REASON.split(tidy(text))[0]
+        claim = re.sub(r"(?<=\d) equals ", " = ", _REASON.split(tidy(text))[0])
         pieces = _PROSE.sub(lambda token: "\n" if token["word"] else token[0], claim).split("\n")
         values = [piece.strip(" ,.:") for piece in pieces if re.search(r"\d|\\[a-z]", piece)]
         if len(pieces) == 1 and (values or (kind == "announced" and not has_box)):

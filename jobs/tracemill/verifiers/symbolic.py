@@ -87,6 +87,8 @@ def _parse(formula: str) -> Any:
         formula = re.sub(pattern, replacement, formula)
     if re.search(r"(?<![\w^_{])[\d.]+ +\d", formula):
         return None  # the parser reads 1 2 as a mixed number, 3
+    if formula.endswith(("=", "\\", "(", "{", "^", "/")):
+        return None  # cut short, and the parser can take seconds to find that out
     try:
         return latex2sympy(
             formula,

@@ -1,0 +1,132 @@
+"""`duplicate` and `overlap`."""
+
+import json
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.traces import prompt
+from tracemill.core.errors import ManifestError
+from tracemill.rules import Duplicate, Overlap
+from tracemill.sources.base import Reading
+
+PAIRS = {
+    "case and spacing": ("Which  STRASSE?\n", "which straße?", True),
+    "composed or not": ("කො", "ක\u0dd9\u0dcf", True),
+    "options on lines": (
+        "Which?\nA. Rome\nB. Bern\nBe brief.",
+        "Which?\n(1) Bern\n(2) Rome\nBe brief.",
+        True,
+    ),
+    "options in a row": ("Which? (A) Rome (B) Bern", "Which?\nA: Bern\nB: Rome", True),
+    "lost line breaks": ("Which?\nA. Rome\nB. Bern\nBe brief.", "Which? A. Rome B. Bern Be brief.", True),
+    "options in a list": (["Rome", "Bern"], ["bern", "Rome"], True),
+    "a list from CSV": (["Rome", "Bern"], '["Bern", "Rome"]', True),
+    "options in a map": ({"A": "Rome", "B": "Bern"}, {"A": "Bern", "B": "Rome"}, True),
+    "options in a record": ({"text": ["Rome", "Bern"]}, {"text": ["Bern", "Rome"]}, True),
+    "a whole number": (27, 27.0, True),
+    "fields of a record": ({"if": "a", "then": "b"}, {"if": "b", "then": "a"}, False),
+    "another option": ("Which?\nA. Rome\nB. Bern", "Which?\nA. Rome\nB. Oslo", False),
+    "where options part": (["a b", "c"], ["a", "b c"], False),
+    "a vowel sign": ("කල", "කලා", False),
+    "a joiner": ("ශ්‍රී", "ශ්රී", False),
+    "a sign": ("2 + 2", "2 - 2", False),
+    "a number that ends a sentence": ("Take 1. Add it.", "Take 2. Add it.", False),
+    "empty cells": (None, "", False),
+}
+
+
+def dropped(rule, prompts, reading=None):
+    score = rule.prompt_scorer(["response"], reading)
+    return [not rule.passes(score(item)) for item in prompts]
+
+
+def overlapping(folder, rows, prompts, source=None, **fields):
+    (folder / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rule = Overlap.model_validate(
+        {"source": {"uri": "test.jsonl", **(source or {})}, "columns": ["q"], **fields}
+    )
+    return dropped(rule, prompts, Reading("filters[0]", folder, frozenset(), None, {}))
+
+
+@pytest.mark.parametrize(("first", "second", "same"), PAIRS.values(), ids=PAIRS)
+def test_what_counts_as_the_same(tmp_path, first, second, same):
+    assert dropped(Duplicate(columns=["q"]), [prompt(q=first), prompt(q=second)]) == [False, same]
+    assert overlapping(tmp_path, [{"q": "Other"}, {"q": first}], [prompt(q=second)]) == [same]
+
+
+@given(st.lists(st.text("abකා\u200d ?", min_size=1).filter(str.strip), min_size=2, max_size=6), st.data())
+def test_no_order_of_options_makes_a_new_prompt(options, data):
+    def asked(listed, between):
+        return prompt(
+            between.join(["Which?", *(f"{key}. {text}" for key, text in zip("ABCDEF", listed, strict=False))])
+        )
+
+    shuffled = asked(data.draw(st.permutations(options)), data.draw(st.sampled_from([" ", "\n", "\r\n\n"])))
+    assert dropped(Duplicate(), [asked(options, "\n"), shuffled]) == [False, True]
+
+
+@pytest.mark.parametrize("fields", [{}, {"maxSimilarity": 0.8}])
+def test_another_image_or_system_prompt_is_no_duplicate(fields):
+    prompts = [
+        prompt(images=["a"]),
+        prompt(images=["b"]),
+        prompt(images=["a"]),
+        prompt(),
+        prompt(system="Rhyme."),
+    ]
+    assert dropped(Duplicate(**fields), prompts) == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("letters", "between"), [("abcdefghij", " "), ("天地人山水火木金土日月", ""), ("කගතදනාිුෙ", " ")]
+)
+def test_near_duplicates_in_any_script(letters, between):
+    pick = random.Random(0)
+    texts = [["".join(pick.choices(letters, k=5)) for _ in range(60)] for _ in range(20)]
+    edited = [[*words[:30], "other", *words[31:]] for words in texts]
+    halved = [words[:30] for words in texts]
+    prompts = [prompt(between.join(words)) for words in texts + edited + halved]
+    assert dropped(Duplicate(maxSimilarity=0.8), prompts) == [False] * 20 + [True] * 20 + [False] * 20
+    assert not any(dropped(Duplicate(), prompts))
+
+
+@pytest.mark.parametrize(
+    ("held_out", "asked", "fields", "drops"),
+    [
+        ("one two three four", "So: One, two, three?", {"ngram": 3}, True),
+        ("one two three four", "one two four three", {"ngram": 3}, False),
+        ("one two three four", "So: One, two, three?", {}, False),
+        ("a b c", "a b c d", {"ngram": 3, "maxShare": 0.5}, False),
+        ("a b c d", "a b c d e", {"ngram": 3, "maxShare": 0.5}, True),
+        ("ශ්‍රී ලංකාව රටකි", "ශ්‍රී ලංකාව දූපතකි", {"ngram": 2}, True),
+        ("ශ්‍රී ලංකාව රටකි", "ශ්‍රී ලංකාව දූපතකි", {"ngram": 3}, False),
+        ("中国的首都是哪里", "请问中国的首都在哪", {"ngram": 5}, True),
+    ],
+)
+def test_overlap_by_shared_runs_of_words(tmp_path, held_out, asked, fields, drops):
+    assert overlapping(tmp_path, [{"q": held_out}], [prompt(q=asked)], **fields) == [drops]
+
+
+def test_overlap_needs_every_column_to_agree_and_can_rename_them(tmp_path):
+    rows, source = [{"text": "Which?", "c": ["a", "b"]}], {"columns": {"q": "{{ text }}"}}
+    prompts = [prompt(q="which?", c=["b", "a"]), prompt(q="which?", c=["a", "c"])]
+    assert overlapping(tmp_path, rows, prompts, source, columns=["q", "c"]) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("rows", "source", "message"),
+    [
+        ([{"other": "secret"}], {}, "has no column q"),
+        ([{"q": None}], {}, "nothing would be checked"),
+        ([{"q": "secret"}], {"where": "q == 1"}, "nothing would be checked"),
+        ([{"a": 1}, {"a": "secret"}], {"columns": {"q": "{{ a + 1 }}"}}, "fails on test.jsonl, row 2"),
+    ],
+)
+def test_a_held_out_source_that_would_let_rows_through_is_refused(tmp_path, rows, source, message):
+    with pytest.raises(ManifestError, match=message) as raised:
+        overlapping(tmp_path, rows, [], source)
+    assert "filters[0].overlap.source" in str(raised.value)
+    assert "secret" not in str(raised.value)
