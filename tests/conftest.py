@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from hypothesis import settings
 
 os.environ.update(
@@ -15,3 +16,10 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    from support.project import Project
+
+    return Project(tmp_path / "project")
