@@ -7,7 +7,7 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from tracemill.core.errors import ManifestError, RowError
-from tracemill.core.reasoning import CLOSE
+from tracemill.core.reasoning import CLOSE, OPEN
 from tracemill.core.records import CUT, Reply
 from tracemill.teachers.base import Question
 from tracemill.teachers.local_model import LocalModel
@@ -54,10 +54,10 @@ class Draft:
         except RowError as error:
             self.fail(error)
         if finish := self._read(token):
+            # Without its opening tag, unfinished thinking would pass for an answer.
+            text = f"{OPEN}\n{self._text}" if self._model.opens_thinking else self._text
             with suppress(InvalidStateError):
-                self._reply.set_result(
-                    Reply(self._text, None, finish, len(self.prompt.tokens), len(self.tokens))
-                )
+                self._reply.set_result(Reply(text, None, finish, len(self.prompt.tokens), len(self.tokens)))
         return token
 
     def fail(self, error: RowError) -> None:

@@ -68,13 +68,15 @@ class _LocalEngine:
     def _serve(self, local: "Local", asking: Asking, setting: Setting) -> None:
         try:
             from tracemill.teachers.local_batches import Batches
-            from tracemill.teachers.local_model import LocalModel
+            from tracemill.teachers.local_model import LocalModel, free_memory
 
             batches = Batches(
                 LocalModel(local, asking, setting), self.concurrency, self._orders, self._closing
             )
             self._loaded.set_result(None)
             batches.run()
+            del batches
+            free_memory()
         except Exception as error:
             self._fault = error
             for future in (self._loaded, *self._unanswered.copy()):

@@ -1,5 +1,6 @@
 """Loads a model through transformers, and turns questions into its inputs."""
 
+import gc
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -55,7 +56,8 @@ class LocalModel:
             self._processor = reader.from_pretrained(**source)
             self.tokenizer = self._processor.tokenizer if self._sees else self._processor
             self.tokenizer.padding_side = "left"
-            self.thinks = self._check_template(asking.thinking)
+            self.opens_thinking = self._check_template(asking.thinking)
+            self.thinks = bool(asking.thinking) or self.opens_thinking
             self.context = self._context(config, local.max_model_len)
             self.network = self._load_weights(source, dtype)
 
@@ -140,7 +142,7 @@ class LocalModel:
         return has_images or not can_chat
 
     def _check_template(self, thinking: bool | None) -> bool:
-        """Whether replies begin with reasoning."""
+        """Whether the prompt ends with the opening tag, so that replies lack it."""
         template = str(self._processor.chat_template or "")
         if not template:
             raise ManifestError(
@@ -152,7 +154,7 @@ class LocalModel:
         knows_thinking = any(word in template for word in (OPEN, CLOSE, "enable_thinking"))
         if thinking and not knows_thinking:
             raise ManifestError(f"{self.field}.thinking: this model has no thinking mode; leave thinking out")
-        return bool(thinking) or opening.endswith(OPEN)
+        return opening.endswith(OPEN)
 
     def _context(self, config: Any, wanted: int | None) -> int:
         longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -181,6 +183,12 @@ class LocalModel:
                     f"{self.field}.model: the download failed; run again to resume"
                 ) from None
             raise ManifestError(f"{self.field}.model: cannot be loaded: {one_line(error)}") from None
+
+
+def free_memory() -> None:
+    """The next teacher may need the same device."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _source(local: "Local", asking: Asking, setting: Setting) -> dict[str, Any]:

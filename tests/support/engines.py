@@ -1,0 +1,69 @@
+"""Asks a teacher as the generate stage does, without the stage."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from tracemill.core.errors import RowError
+from tracemill.core.records import Turn
+from tracemill.teachers.base import Asking, Question, Setting
+
+
+def question(text="Hello?", *, system=None, images=(), seed=None, watch=None):
+    return Question(system, [Turn("user", text)], list(images), seed, watch)
+
+
+def asking(model="fake", *, thinking=None, schema=None, **sampling):
+    return Asking(model, None, sampling, thinking, schema, None)
+
+
+def setting(folder=Path(), **fields):
+    return Setting("teachers[0]", folder, **fields)
+
+
+def ask_all(backend, questions, how=None, where=None):
+    """Each question's reply or RowError, in order. Any other error is raised."""
+    results = {}
+    waiting = enumerate(question(item) if isinstance(item, str) else item for item in questions)
+
+    async def work(engine):
+        for index, item in waiting:
+            try:
+                results[index] = await engine.ask(item)
+            except RowError as error:
+                results[index] = error
+
+    async def run():
+        async with (
+            backend.connect(how or asking(), where or setting()) as engine,
+            asyncio.TaskGroup() as tasks,
+        ):
+            for _ in range(min(engine.concurrency, len(questions))):
+                tasks.create_task(work(engine))
+
+    try:
+        asyncio.run(run())
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    return [results[index] for index in range(len(questions))]
+
+
+def ask(backend, item="Hello?", how=None, where=None):
+    return ask_all(backend, [item], how, where)[0]
+
+
+def cut_after(characters):
+    """A `watch` that hangs up once it has seen so much."""
+
+    def watch():
+        pieces = []
+        return lambda piece: pieces.append(piece) or sum(map(len, pieces)) >= characters
+
+    return watch
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
