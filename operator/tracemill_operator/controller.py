@@ -8,6 +8,7 @@ import asyncio
 import random
 import time
 from collections import Counter, defaultdict
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -102,7 +103,8 @@ class Controller:
 
     async def _pass(self, key: Key) -> None:
         preempted = dict(self._preempted.get(key, {}))
-        seen = await asyncio.to_thread(observe, self._api, *key, preempted)
+        now = datetime.now(UTC).replace(microsecond=0)
+        seen = await asyncio.to_thread(observe, self._api, *key, now, preempted)
         if seen is None:
             for view in (self.statuses, self._reads, self._preempted):
                 view.pop(key, None)

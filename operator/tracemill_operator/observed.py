@@ -87,9 +87,8 @@ class Resource(Object):
 
     @cached_property
     def parsed(self) -> TraceDataset | ManifestError:
-        metadata = {"name": self.name, "namespace": self.namespace}
         try:
-            return parse_dataset({**self.body, "metadata": metadata, "status": None})
+            return parse_dataset(self.body)
         except ManifestError as error:
             return error
 

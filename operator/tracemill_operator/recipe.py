@@ -76,7 +76,8 @@ def resolve(
         "storage": Storage.model_validate({"uri": uri, "credentialsSecret": secret}),
         "teachers": [_filled(teacher, index, settings.vllm) for index, teacher in enumerate(spec.teachers)],
     }
-    dataset = written.model_copy(update={"spec": spec.model_copy(update=filled)})
+    metadata = written.metadata.model_copy(update={"labels": {}, "annotations": {}})
+    dataset = written.model_copy(update={"metadata": metadata, "spec": spec.model_copy(update=filled)})
     _check_places(dataset.spec, settings)
     if len(dataset.model_dump_json(by_alias=True, exclude_defaults=True).encode()) > _RECIPE_BYTES:
         raise ManifestError(f"spec: on a cluster, a recipe may have at most {_RECIPE_BYTES:,} bytes")

@@ -6,7 +6,7 @@ say when to look.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from http import HTTPStatus
 
 from tracemill.core.logs import log
@@ -24,7 +24,9 @@ _TELLING_EVENTS = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedC
 _CALM_REASONS = ("Published", "Suspended", "WaitingForUpstream", "Queued")
 
 
-def observe(api: Api, namespace: str, name: str, preempted: Mapping[str, str]) -> Observed | None:
+def observe(
+    api: Api, namespace: str, name: str, now: datetime, preempted: Mapping[str, str]
+) -> Observed | None:
     """None if the dataset is gone or going. Kubernetes then removes its Jobs."""
     body = api.find("tracedatasets", namespace, name)
     if body is None or Resource(body).deleted_at:
@@ -35,7 +37,6 @@ def observe(api: Api, namespace: str, name: str, preempted: Mapping[str, str]) -
     pods = [Pod(body) for body in api.select("pods", namespace, labelSelector=selector)]
     jobs = [Job(body, [pod for pod in pods if pod.owner_uid == Job(body).uid]) for body in bodies]
     own = {job.name: job for job in jobs if job.owner_uid == resource.uid}
-    now = datetime.now(UTC).replace(microsecond=0)
     stuck = [uid for job in own.values() for uid in suspects(job, now)]
     warnings = {uid: warning for uid in stuck if (warning := _warning(api, namespace, uid))}
     return Observed(

@@ -1090,7 +1090,7 @@ spec:
                       properties:
                         columns:
                           type: array
-                          description: Compares these columns instead of the rendered turns.
+                          description: Compares these columns instead of the rendered turns and the system prompt.
                           minItems: 1
                           maxItems: 16
                           items:

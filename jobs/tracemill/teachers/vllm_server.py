@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -32,9 +31,6 @@ _STAGGER_TOKENS = 16
 
 # Its input closes when this process ends, however it ends, so a killed run leaves no server on the chips.
 _GUARD = f'read _; kill -s TERM -- "-$0" && sleep {_STOP_SECONDS} && kill -s KILL -- "-$0"'
-
-# A server takes all the memory of this machine's accelerators, so teachers take turns.
-_hardware = threading.Lock()
 
 
 @dataclass
@@ -185,27 +181,22 @@ async def _child_server(vllm: Vllm, asking: Asking, setting: Setting) -> AsyncIt
     # The key keeps out this machine's other users, and tells this server from one that took its port.
     key = secrets.token_urlsafe()
     variables = {item.name: item.read(f"{field}: {item.name}") for item in vllm.serve_environment()}
-    while not _hardware.acquire(blocking=False):
-        await asyncio.sleep(POLL_SECONDS)
-    try:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        own = ["--host", "127.0.0.1", "--port", str(port), "--seed", str(secrets.randbelow(2**31))]
-        with tempfile.NamedTemporaryFile(prefix="tracemill-vllm-", suffix=".log", delete=False) as output:
-            process = subprocess.Popen(
-                [program, "serve", *vllm.serve_arguments(asking.model, asking.revision), *own],
-                cwd=setting.folder,
-                env=os.environ | variables | {"VLLM_API_KEY": key},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        async with _stopped_afterwards(process):
-            yield _Server(f"http://127.0.0.1:{port}/v1", output.name, key, process)
-        Path(output.name).unlink()
-    finally:
-        _hardware.release()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    own = ["--host", "127.0.0.1", "--port", str(port), "--seed", str(secrets.randbelow(2**31))]
+    with tempfile.NamedTemporaryFile(prefix="tracemill-vllm-", suffix=".log", delete=False) as output:
+        process = subprocess.Popen(
+            [program, "serve", *vllm.serve_arguments(asking.model, asking.revision), *own],
+            cwd=setting.folder,
+            env=os.environ | variables | {"VLLM_API_KEY": key},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    async with _stopped_afterwards(process):
+        yield _Server(f"http://127.0.0.1:{port}/v1", output.name, key, process)
+    Path(output.name).unlink()
 
 
 @asynccontextmanager

@@ -1,0 +1,22 @@
+-- Argo CD's health check for a TraceDataset. It uses no Lua library, as Argo CD opens none by default.
+local status = obj.status
+if status == nil or status.conditions == nil or status.observedGeneration ~= obj.metadata.generation then
+  return { status = "Progressing", message = "Waiting for the operator." }
+end
+
+local health = { status = "Progressing", message = "" }
+for index = 1, #status.conditions do
+  local condition = status.conditions[index]
+  if condition.type == "Ready" then
+    health.message = condition.message
+    if condition.status == "True" then
+      health.status = "Healthy"
+    end
+  elseif condition.type == "Stalled" and condition.status == "True" then
+    health.status = "Degraded"
+  end
+end
+if status.phase == "Suspended" then
+  health.status = "Suspended"
+end
+return health

@@ -1,0 +1,118 @@
+"""Sets up the namespace that the cluster tests share. docs/operating.md says how to run them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from cluster.harness import ACCESS_KEY, NAMESPACE, SECRET_KEY, STAND_INS, Cluster
+
+MARK = "tracemill.dev/disposable"
+TPU_LABELS = [
+    "cloud.google.com/gke-tpu-accelerator=tpu-v5-lite-podslice",
+    "cloud.google.com/gke-tpu-topology=2x2",
+]
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.timeout(900))
+
+
+def server(name, command, ports, env=None):
+    container = {
+        "name": name,
+        "image": STAND_INS,
+        "imagePullPolicy": "IfNotPresent",
+        "command": command,
+        "env": [{"name": key, "value": value} for key, value in (env or {}).items()],
+        "readinessProbe": {"tcpSocket": {"port": ports[-1]}, "periodSeconds": 2},
+        "securityContext": RESTRICTED,
+    }
+    head = {"apiVersion": "v1", "metadata": {"name": name, "labels": {"app": name}}}
+    pod = {"containers": [container], "enableServiceLinks": False, "terminationGracePeriodSeconds": 1}
+    service = {"selector": {"app": name}, "ports": [{"name": f"port-{port}", "port": port} for port in ports]}
+    return head | {"kind": "Pod", "spec": pod}, head | {"kind": "Service", "spec": service}
+
+
+def secret(name, **values):
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
+
+
+def set_up(cluster):
+    if not cluster.kubectl("get", "nodes", "-l", TPU_LABELS[0], "-o", "name"):
+        node = cluster.kubectl("get", "nodes", "-o", "name").split()[-1]
+        cluster.kubectl("label", node, *TPU_LABELS)
+        capacity = json.dumps({"status": {"capacity": {"google.com/tpu": "4"}}})
+        cluster.kubectl("patch", node, "--subresource=status", "--type=merge", "-p", capacity)
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.apply(
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}}
+    )
+    cluster.kubectl("wait", "--for=create", "serviceaccount/default")
+    minio = {
+        "MINIO_ROOT_USER": ACCESS_KEY,
+        "MINIO_ROOT_PASSWORD": SECRET_KEY,
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+        "MINIO_CI_CD": "on",
+    }
+    cluster.apply(
+        *server("minio", ["sh", "-c", "mkdir -p data/bucket && exec minio server data"], [9000], minio),
+        *server("teacher", ["python", "/usr/local/bin/stand_in.py", "teacher"], [8000, 8001, 8002]),
+        secret("teachers", RIGHT="right-key", WRONG="wrong-key"),
+        secret(
+            "minio",
+            AWS_ENDPOINT_URL=f"http://minio.{NAMESPACE}.svc.cluster.local:9000",
+            AWS_ACCESS_KEY_ID=ACCESS_KEY,
+            AWS_SECRET_ACCESS_KEY=SECRET_KEY,
+            AWS_REGION="us-east-1",
+            AWS_ALLOW_HTTP="true",
+        ),
+    )
+    cluster.install()
+    cluster.kubectl("wait", "--for=condition=Ready", "--timeout=180s", "pod/minio", "pod/teacher")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    # Never the default kubeconfig, which may lead to production.
+    kubeconfig = os.environ.get("TRACEMILL_TEST_KUBECONFIG")
+    if not kubeconfig:
+        pytest.skip("TRACEMILL_TEST_KUBECONFIG is not set; scripts/cluster-tests.sh starts a cluster")
+    cluster = Cluster(kubeconfig)
+    if "kube-system" not in cluster.kubectl("get", "namespaces", "-l", f"{MARK}=true", "-o", "name"):
+        pytest.exit(f"refusing a cluster whose namespace kube-system lacks the label {MARK}=true", 2)
+    set_up(cluster)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture(scope="session")
+def unique():
+    """Makes a name that no earlier test run on this cluster has used, as the bucket outlives it."""
+    suffix = os.urandom(2).hex()
+    return lambda name: f"{name}-{suffix}"
+
+
+@pytest.fixture(scope="module")
+def started(cluster):
+    """Applies datasets with one command, and deletes them after the module's tests."""
+    names = []
+
+    def start(*datasets):
+        names.extend(dataset.name for dataset in datasets)
+        cluster.apply(*(dataset.manifest for dataset in datasets))
+        return datasets[-1]
+
+    yield start
+    if names:
+        cluster.kubectl("delete", "td", "--ignore-not-found", *names)

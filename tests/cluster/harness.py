@@ -1,0 +1,209 @@
+"""Drives a disposable cluster through kubectl and Helm, as a user would.
+
+MinIO and a scripted teacher run as pods beside the operator, so any cluster that has the two images will do.
+"""
+
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
+
+from kubernetes import client, config
+from obstore.store import S3Store
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/tracemill"
+NAMESPACE = "tracemill-test"
+IMAGE = os.environ.get("TRACEMILL_TEST_IMAGE", "localhost/tracemill:test")
+STAND_INS = os.environ.get("TRACEMILL_TEST_STAND_INS", "localhost/tracemill-stand-ins:test")
+BUCKET = "s3://bucket"
+ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key"
+PATIENCE_SECONDS = int(os.environ.get("TRACEMILL_TEST_PATIENCE", "240"))
+
+VALUES = {
+    "image": dict(zip(("repository", "tag"), IMAGE.rsplit(":", 1), strict=True)),
+    "jobs": {"retries": 1, "stuckSeconds": 10},
+    "defaults": {
+        "storage": {"uri": f"{BUCKET}/runs", "credentialsSecret": "minio"},
+        "pod": {"resources": {"requests": {"cpu": "10m", "memory": "64Mi"}}},
+        "vllm": {"tpuImage": STAND_INS, "runAsRoot": False},
+    },
+}
+
+_PATHS = {"tracedatasets": "/apis/tracemill.dev/v1alpha1", "jobs": "/apis/batch/v1"}
+
+
+def until(probe, what, explain=lambda: ""):
+    """The probe's first true answer."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (found := probe()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}\n{explain()}"
+        time.sleep(0.25)
+    return found
+
+
+class Cluster:
+    def __init__(self, kubeconfig):
+        self.kubeconfig = str(kubeconfig)
+        self._api = client.CoreV1Api(config.new_client_from_config(self.kubeconfig)).api_client
+        self._forwards = {}
+
+    def run(self, program, *arguments, stdin=None, check=True):
+        command = [program, "--kubeconfig", self.kubeconfig, "--namespace", NAMESPACE, *map(str, arguments)]
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=600)
+        assert not (check and done.returncode), f"{program} {arguments}: {done.stderr}"
+        return done
+
+    def kubectl(self, *arguments, stdin=None):
+        return self.run("kubectl", *arguments, stdin=stdin).stdout
+
+    def apply(self, *documents, options=(), check=True):
+        text = "\n".join(map(json.dumps, documents))
+        return self.run("kubectl", "apply", "-f", "-", *options, stdin=text, check=check)
+
+    def install(self, *options):
+        """Installs or upgrades the chart, with VALUES under any `--set` options."""
+        arguments = ["upgrade", "--install", "tracemill", CHART, "--wait", "--values", "-", *options]
+        self.run("helm", *arguments, stdin=json.dumps(VALUES))
+
+    def read(self, kind, **selectors):
+        """A list of objects. Polling through kubectl would take the CPU that the pods need."""
+        path = f"{_PATHS.get(kind, '/api/v1')}/namespaces/{NAMESPACE}/{kind}"
+        request = self._api.param_serialize(
+            "GET", path, query_params=list(selectors.items()), auth_settings=["BearerToken"]
+        )
+        return json.loads(self._api.call_api(*request, _request_timeout=30).read())["items"]
+
+    def url(self, target, port):
+        """Where this machine reaches a port of `service/NAME`, `deployment/NAME` or `pod/NAME`."""
+        process, url = self._forwards.get((target, port), (None, None))
+        if process is None or process.poll() is not None:
+            command = ["kubectl", "--kubeconfig", self.kubeconfig, "-n", NAMESPACE, "port-forward", target]
+            process = subprocess.Popen([*command, f":{port}"], stdout=subprocess.PIPE, text=True)
+            url = "http://" + re.search(r"127\.0\.0\.1:\d+", process.stdout.readline())[0]
+            process.stdout.close()  # kubectl ignores the broken pipe, but would block on a full one
+            self._forwards[target, port] = process, url
+        return url
+
+    def fetch(self, target, port, path, method="GET"):
+        request = Request(self.url(target, port) + path, method=method)
+        with build_opener(ProxyHandler({})).open(request, timeout=30) as response:
+            return response.read().decode()
+
+    def close(self):
+        for process, _ in self._forwards.values():
+            process.kill()
+            process.wait()
+        self._forwards.clear()
+
+    @property
+    def bucket(self):
+        return S3Store.from_url(
+            BUCKET,
+            endpoint=self.url("service/minio", 9000),
+            access_key_id=ACCESS_KEY,
+            secret_access_key=SECRET_KEY,
+            region="us-east-1",
+            client_options={"allow_http": True},
+        )
+
+    def put_rows(self, path, rows):
+        self.bucket.put(path, "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+        return f"{BUCKET}/{path}"
+
+    def files(self, uri):
+        """The content of each object below a URI, by its path from there."""
+        prefix, bucket = f"{uri.removeprefix(BUCKET).strip('/')}/", self.bucket
+        paths = [item["path"] for batch in bucket.list(prefix) for item in batch]
+        return {path.removeprefix(prefix): bytes(bucket.get(path).bytes()) for path in paths}
+
+    def allow(self, tag, count):
+        """Lets the teacher answer only this many of the prompts with a tag."""
+        self.fetch("service/teacher", 8002, f"/{tag}/{count}", "PUT")
+
+    def teaching(self, tag):
+        """`asked`: how often each prompt with a tag was sent. `answered`: those that were let through."""
+        return json.loads(self.fetch("service/teacher", 8002, f"/{tag}"))
+
+    def scale_operator(self, replicas):
+        self.kubectl("scale", "deployment/tracemill-operator", f"--replicas={replicas}")
+        if not replicas:
+            selector = "app.kubernetes.io/name=tracemill-operator"
+            until(lambda: not self.read("pods", labelSelector=selector), "the operator to stop")
+
+
+class Dataset:
+    """A TraceDataset on the cluster."""
+
+    def __init__(self, cluster, name, spec):
+        self.cluster, self.name, self.spec = cluster, name, spec
+
+    @property
+    def manifest(self):
+        head = {"apiVersion": "tracemill.dev/v1alpha1", "kind": "TraceDataset"}
+        return head | {"metadata": {"name": self.name}, "spec": self.spec}
+
+    def apply(self, **changes):
+        self.spec = self.spec | changes
+        self.cluster.apply(self.manifest)
+        return self
+
+    def rerun(self, value):
+        self.cluster.kubectl("annotate", "--overwrite", "td", self.name, f"tracemill.dev/rerun={value}")
+        self.wait_for(lambda status: status.get("run", {}).get("rerun") == value, "the rerun")
+        return self
+
+    def delete(self):
+        self.cluster.kubectl("delete", "td", self.name, "--ignore-not-found", "--timeout=20s")
+
+    @property
+    def body(self):
+        (body,) = self.cluster.read("tracedatasets", fieldSelector=f"metadata.name={self.name}")
+        return body
+
+    @property
+    def status(self):
+        """Empty until the operator has seen the latest edit."""
+        body = self.body
+        return (
+            body["status"] if body["status"]["observedGeneration"] == body["metadata"]["generation"] else {}
+        )
+
+    def describe(self):
+        return self.cluster.kubectl("describe", "td", self.name)
+
+    def wait_for(self, holds, what):
+        return until(lambda: (status := self.status) and holds(status) and status, what, self.describe)
+
+    def wait_reason(self, reason, phase=None):
+        def holds(status):
+            return status["conditions"][0]["reason"] == reason and phase in (None, status["phase"])
+
+        return self.wait_for(holds, reason)
+
+    def wait_ready(self):
+        status = self.wait_for(lambda status: status["phase"] in ("Ready", "Failed"), "Ready")
+        assert status["phase"] == "Ready", status["conditions"][0]["message"]
+        return status
+
+    def children(self, kind, stage=None):
+        selector = f"tracemill.dev/dataset={self.name}" + (f",tracemill.dev/stage={stage}" if stage else "")
+        return self.cluster.read(kind, labelSelector=selector)
+
+    def drawing_pods(self):
+        pods = self.children("pods", "generate")
+        live = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+        return [pod["metadata"]["name"] for pod in live if pod["status"]["phase"] == "Running"]
+
+    def published(self):
+        return self.cluster.files(self.status["published"]["uri"])
+
+    def rows(self):
+        """The published rows, if the format is `jsonl`."""
+        files = sorted(self.published().items())
+        return [
+            json.loads(line) for path, data in files if path.startswith("data/") for line in data.splitlines()
+        ]

@@ -1,0 +1,176 @@
+"""What the status says of a pod in trouble, and when its accelerator is given up."""
+
+from dataclasses import replace
+
+import pytest
+
+from support.kubernetes_world import SETTINGS, World
+from tracemill_operator.decide import decide
+from tracemill_operator.reconcile import observe
+
+STARTUP_SECONDS = 1800
+LOG = "INFO loading\nValueError: too long a context\nRuntimeError: Engine failed. See root cause above.\n"
+
+
+def waiting(reason, message="", **more):
+    return {"image": "the-image", "state": {"waiting": {"reason": reason, "message": message}}, **more}
+
+
+def crashed(restarts, message=LOG, reason="Error"):
+    ended = {"exitCode": 1, "reason": reason, "message": message, "finishedAt": "2030-01-01T00:00:00Z"}
+    return waiting("CrashLoopBackOff", restartCount=restarts, lastState={"terminated": ended})
+
+
+@pytest.fixture
+def world():
+    world = World()
+    world.apply("a")
+    world.settle()
+    return world
+
+
+@pytest.fixture
+def job(world):
+    world.finish("a", "prepare")
+    return world.active("a", "generate")[0]
+
+
+STUCK = {
+    "image": ({"sidecar": waiting("ImagePullBackOff")}, "ImageMissing", "the-image", SETTINGS.stuck_seconds),
+    "secret": (
+        {"worker": waiting("CreateContainerConfigError", 'secret "keys" not found')},
+        "SecretMissing",
+        '"keys"',
+        SETTINGS.stuck_seconds,
+    ),
+    "key-of-a-secret": (
+        {"sidecar": waiting("CreateContainerConfigError", "couldn't find key A in Secret ns/keys")},
+        "SecretMissing",
+        "key A",
+        SETTINGS.stuck_seconds,
+    ),
+    "endless-pull": ({"worker": waiting("PodInitializing")}, "PodStuck", "startupSeconds", STARTUP_SECONDS),
+}
+
+
+@pytest.mark.parametrize(("containers", "reason", "words", "deadline"), STUCK.values(), ids=STUCK)
+def test_an_idle_accelerator_is_freed_at_its_deadline(world, job, containers, reason, words, deadline):
+    world.start_pod(job, "Pending", **containers)
+    world.wait(deadline)
+    assert world.active("a") == [job]
+    world.wait(1)
+    assert (world.standing("a"), world.active("a")) == (("Failed", reason), [])
+    assert words in world.message("a")
+
+
+def test_a_pod_with_no_accelerator_waits_for_its_secret(world):
+    (job,) = world.active("a")
+    world.start_pod(job, "Pending", waiting("CreateContainerConfigError", 'secret "keys" not found'))
+    world.wait(86400)
+    assert (world.standing("a"), world.active("a")) == (("Preparing", "SecretMissing"), [job])
+    assert world.status("a").holds("Stalled")
+
+
+CRASHES = {
+    "once": (crashed(1), "Generating", "VllmCrashed", "ValueError: too long a context"),
+    "looping": (crashed(3), "Failed", "VllmCrashed", "ValueError: too long a context"),
+    "memory": (crashed(3, "", "OOMKilled"), "Failed", "OutOfMemory", "vllm.resources"),
+    "log-withheld": (crashed(3, ""), "Generating", "VllmCrashed", "-c vllm"),
+}
+
+
+@pytest.mark.parametrize(("sidecar", "phase", "reason", "words"), CRASHES.values(), ids=CRASHES)
+def test_a_crashing_sidecar(world, job, sidecar, phase, reason, words):
+    world.start_pod(job, sidecar=sidecar)
+    world.settle()
+    assert world.standing("a") == (phase, reason)
+    assert words in world.message("a")
+
+
+def test_a_sidecar_that_has_recovered_is_forgiven(world, job):
+    world.start_pod(job, sidecar=crashed(3) | {"state": {"running": {}}})
+    world.wait(3600)
+    assert world.standing("a") == ("Generating", "Generating")
+
+
+ENDINGS = {
+    "recipe": ({"code": 2, "message": "teachers[0].model: unknown"}, "RecipeError", "teachers[0].model"),
+    "gate": ({"code": 3, "message": "gates.maxDraws: too many"}, "GateClosed", "gates.maxDraws"),
+    "outage": ({"code": 75, "message": "storage.uri: away"}, "Outage", "storage.uri"),
+    "memory": ({"code": 137, "reason": "OOMKilled"}, "OutOfMemory", "pod.resources"),
+    "no-program": (
+        {"code": 128, "reason": "StartError", "message": "not found"},
+        "CannotStart",
+        "hold tracemill",
+    ),
+    "bug": ({"code": 1}, "Crashed", "kubectl logs"),
+    "no-server": (
+        {"code": 2, "message": "teachers[0].vllm.startupSeconds: late", "sidecar": crashed(2)},
+        "VllmCrashed",
+        "too long a context",
+    ),
+}
+
+
+@pytest.mark.parametrize(("ending", "reason", "words"), ENDINGS.values(), ids=ENDINGS)
+def test_a_failed_job_tells_its_cause(world, job, ending, reason, words):
+    world.end(job, **ending)
+    world.settle()
+    assert world.standing("a") == ("Failed", reason)
+    assert words in world.message("a")
+    assert list(world.objects["events"].values())[-1]["type"] == "Warning"
+
+
+def test_an_unreadable_result_is_not_retried_for_ever(world):
+    world.end(*world.active("a"), message="hello")
+    world.settle()
+    assert (world.standing("a"), world.created) == (("Failed", "BadResult"), ["prepare"])
+
+
+def test_waiting_for_a_node_or_a_queue_is_no_failure_and_needs_no_polling(world, job):
+    unplaced = {"type": "PodScheduled", "status": "False", "message": "0/3 nodes are available."}
+    world.start_pod(job, "Pending", conditions=[unplaced])
+    for reason in ("Unschedulable", "Queued"):
+        world.wait(86400)
+        assert world.standing("a") == ("Generating", reason)
+        assert world.status("a").holds("Reconciling")
+        assert not world.reconcile("a").restless
+        job["spec"]["suspend"] = True
+
+
+def test_a_pod_that_admission_refuses_is_explained_from_the_jobs_events(world, job):
+    said = 'Error creating: pods "a-x1" is forbidden: violates PodSecurity "restricted:latest"'
+    event = {"type": "Warning", "reason": "FailedCreate", "message": said, "involvedObject": job["metadata"]}
+    world.create("events", "ns", event | {"metadata": {}})
+    world.wait(20)
+    assert world.standing("a") == ("Generating", "PodRefused")
+    assert "violates PodSecurity" in world.message("a")
+
+
+def test_a_refused_job_is_tried_again_without_rewriting_the_status():
+    world = World()
+    world.refusal = "exceeded quota: jobs"
+    world.apply("a")
+    world.wait(60)
+    assert (world.standing("a"), world.calls["PUT"]) == (("Preparing", "JobRefused"), 1)
+    world.refusal = None
+    world.settle()
+    assert world.standing("a") == ("Preparing", "Preparing")
+
+
+def test_each_preemption_counts_once_and_is_no_failure(world, job):
+    evicted = [{"type": "DisruptionTarget", "status": "True"}]
+    for _ in range(20):
+        world.start_pod(job, "Failed", {"state": {"terminated": {"exitCode": 137}}}, conditions=evicted)
+    world.settle()
+    assert (world.standing("a"), world.status("a").preemptions) == (("Generating", "Generating"), {"tpu": 20})
+    already_gone = observe(world, "ns", "a", world.now, {"another": "tpu"})
+    assert decide(already_gone, SETTINGS).status.preemptions == {"tpu": 21}
+
+
+def test_progress_comes_from_the_pods_and_does_not_fall_when_one_is_silent(world, job):
+    pod = world.start_pod(job)
+    seen = replace(observe(world, "ns", "a", world.now, {}), remaining={pod["metadata"]["uid"]: 4})
+    world.replace_status(seen.resource.body | {"status": decide(seen, SETTINGS).status.stored()})
+    world.settle()
+    assert world.status("a").progress == "60%"
