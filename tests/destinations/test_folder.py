@@ -23,7 +23,7 @@ class Killed(BaseException):
 
 
 class Watched:
-    """Calls `before(operation, path)` ahead of each single operation, and moves in two steps like a bucket."""
+    """Calls `before(operation, path)` ahead of each operation, and moves in two steps like a bucket."""
 
     def __init__(self, folder, before):
         self._place, self._before, self.uri = Place(str(folder)), before, str(folder)

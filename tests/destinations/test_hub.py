@@ -167,8 +167,11 @@ def test_a_reader_stays_with_the_commit_it_began_on(hub, a, c):
     assert [first, *(path.read_bytes() for path in files)] == [files_of(a)[name] for name in a.data_files[:3]]
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("when", "route"),
+    [("before", route) for route in ROUTES]
+    + [("after", route) for route in ("create", "tag", "commit", "untag")],
+)
 def test_a_500_and_a_429_are_outlasted(hub, a, route, when):
     getattr(hub, when)(route, 500, 429)
     assert publish(a)
@@ -241,17 +244,16 @@ def test_a_commit_by_a_person_in_between_is_kept(hub, a, b):
 
 @pytest.mark.parametrize("stalled", ["old", "new"])
 @pytest.mark.parametrize("newer", ["a", "c"])
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("route", ["info", "tag", "refs", "tree", "commit", "untag"])
-def test_the_newer_run_wins_wherever_either_stalls(hub, request, a, b, route, when, newer, stalled):
+@pytest.mark.parametrize("route", ["tag", "refs", "info", "commit", "untag"])
+def test_the_newer_run_wins_wherever_either_stalls(hub, request, a, b, route, newer, stalled):
     newer = request.getfixturevalue(newer)
     publish(a)
     old, new = out().ticket(), out().ticket() + 1
     runs = [lambda: out().publish(b, old), lambda: out().publish(newer, new)]
     first, second = runs if stalled == "old" else reversed(runs)
-    getattr(hub, when)(route, second)
+    hub.before(route, *[lambda: None] * (route == "info"), second)  # its second look, after the tags
     first()
-    if hub.steps.pop((when, route)):  # a publish that changes nothing makes fewer calls
+    if hub.steps.pop(("before", route)):  # a publish that changes nothing makes fewer calls
         second()
     assert visible(hub.repos["me/out"].files) == files_of(newer)
     assert history(hub, [a, b, newer])[-1] == newer

@@ -15,7 +15,7 @@ ENGLISH = "Plants need light; don't forget."
 
 
 def pdf(*pages):
-    """A page is a list of lines, and a line a list of (font, text). A font maps codes to Unicode, as in a book."""
+    """A page is a list of lines, and a line a list of (font, text)."""
     objects = [b"<</Type/Catalog/Pages 2 0 R>>", b""]
 
     def add(body):

@@ -10,6 +10,7 @@ from tracemill.cli import options
 from tracemill.cli.overrides import Overrides
 from tracemill.cli.session import session
 from tracemill.core.errors import ManifestError
+from tracemill.core.uris import absolute
 
 if TYPE_CHECKING:
     from tracemill.stages.run import Run
@@ -57,18 +58,34 @@ def dropped(
     dataset: options.DatasetChoice = None,
     storage: options.Storage = None,
 ) -> None:
-    """List the latest run's dropped rollouts, in random order. Restricted text is left out."""
+    """List the latest run's dropped rollouts, in random order. Restricted rows are left out."""
     with session():
-        from tracemill.report.dropped import as_text, dropped_rows, write_parquet
+        from tracemill.report.dropped import Dropped
         from tracemill.stages.results import Results
 
         run = _runs(files, storage, dataset)[-1]
-        results = Results.latest(run.storage, run.dataset.name)
-        rows = itertools.islice(dropped_rows(results, rule, failed=failed), count or (None if output else 10))
+        chosen = Dropped(Results.latest(run.storage, run.dataset.name), rule, failed=failed)
+        cases = itertools.islice(chosen, count or (None if output else 10))
         if output:
-            print(f"Wrote {write_parquet(results, rows, output):,} rows to {output}")
+            _spare_sources(run, output)
+            print(f"Wrote {chosen.write_parquet(cases, output):,} rows to {output}")
         else:
-            print("\n".join(map(as_text, rows)) or "There are none.")
+            listed = 0
+            for case in cases:
+                print(chosen.as_text(case))
+                listed += 1
+            if not (listed or chosen.restricted):
+                print("There are none.")
+        if chosen.restricted:
+            print(f"Left out {chosen.restricted:,} rollouts of restricted rows.")
+
+
+def _spare_sources(run: "Run", output: Path) -> None:
+    """An earlier output can have become a source, as when another teacher retries its rows."""
+    sources = [Path(absolute(source.uri, run.folder)) for source in run.spec.all_sources if source.uri]
+    target = output.resolve()
+    if any(target.is_relative_to(source.resolve()) or target.match(str(source)) for source in sources):
+        raise ManifestError(f"--output: {output} is, or would become, part of a source; name another file")
 
 
 def storage(

@@ -11,7 +11,7 @@ import httpx2
 import huggingface_hub as hf
 import tenacity
 from huggingface_hub import errors
-from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from tracemill.core.errors import ManifestError, TemporaryError, TracemillError
 from tracemill.core.logs import log
@@ -79,6 +79,9 @@ class HubRepo:
         additions = [hf.CommitOperationAdd(name, content) for name, content in files.items()]
         deletions = [hf.CommitOperationDelete(name, is_folder=False) for name in gone]
         changes: list[hf.CommitOperation] = [*additions, *deletions]
+        log.info(
+            "uploading to the Hub", files=len(files), bytes=sum(each.upload_info.size for each in additions)
+        )
         # Left to the repository's .gitignore, the client would silently skip the files that it matches.
         self._call(
             lambda: self._api.preupload_lfs_files(
@@ -113,7 +116,8 @@ class HubRepo:
     def _once(self, step: Callable[[], T]) -> T:
         hf.get_session().timeout = httpx2.Timeout(_TIMEOUT)
         try:
-            return step()
+            with disable_progress_bars():  # they would break up a pod's JSON lines
+                return step()
         except (httpx2.HTTPError, errors.XetDownloadError, OSError, RuntimeError, ValueError) as error:
             explained = self._explained(error)
         raise explained  # out here, it has no link to a request and its headers

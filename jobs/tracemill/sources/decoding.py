@@ -43,9 +43,12 @@ class _Unpacked(io.RawIOBase):
 @contextmanager
 def _open_bytes(file: SourceFile) -> Iterator[io.BufferedReader]:
     # Given no name, xopen goes by the content: a download is often unpacked and keeps its `.gz`.
-    with file.path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as packed:
-        with xopen(packed, "rb", threads=0) as stream:
-            yield io.BufferedReader(_Unpacked(file, stream), limits.MIB)
+    with (
+        file.path.open("rb") as named,
+        open(named.fileno(), "rb", closefd=False) as packed,
+        xopen(packed, "rb", threads=0) as stream,
+    ):
+        yield io.BufferedReader(_Unpacked(file, stream), limits.MIB)
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def is_table(name: str) -> bool:
 
 
 def reason_to_pass_over(name: str, source: Source) -> str | None:
-    """Why a file that merely lies in a named folder or archive is not read. Empty if it goes without saying."""
+    """Why a file that merely lies in a folder or archive is not read. Empty if it goes without saying."""
     kind = kind_of(name)
     if source.passages:
         return None if kind in _DOCUMENTS or kind == ".zip" else "it is not PDF, text or Markdown"

@@ -21,16 +21,18 @@ def find_header(rows: Sequence[Sequence[str]], wanted: frozenset[str]) -> tuple[
 def records(
     file: SourceFile, rows: Iterator[tuple[int, list[str]]], unit: str, *, ragged: bool = False
 ) -> Records:
-    """`rows` begin with the header, and their numbers count `unit`s. `ragged` rows may outrun the header."""
+    """`rows` begin with the header, and their numbers count `unit`s. `ragged` rows may have any length."""
     number, header = next(rows, (0, []))
     names = _names(file, header, f"{unit} {number}")
     unnamed = [name for name, cell in zip(names, header, strict=True) if not cell.strip()]
+    needed = max((count for count, name in enumerate(names, 1) if name in file.reading.wanted), default=0)
     for number, cells in rows:
         # Files that were joined end to end repeat their header.
         if not any(map(str.strip, cells)) or (cells == header and len(header) > 1):
             continue
-        if not ragged and any(map(str.strip, cells[len(names) :])):
-            problem = f"it has {len(cells)} cells and the header {len(names)}; quote a cell with a separator"
+        # A bare separator or line break in a cell would otherwise pass for a shorter prompt.
+        if not ragged and (len(cells) < needed or any(map(str.strip, cells[len(names) :]))):
+            problem = f"the header has {len(names)} cells and this row {len(cells)}; a cell may need quotes"
             raise file.error(problem, f"{unit} {number}")
         values = dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
         for name in unnamed:

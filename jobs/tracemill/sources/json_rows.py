@@ -14,6 +14,7 @@ from tracemill.sources.file import Records, SourceFile
 _decode_line = msgspec.json.Decoder(dict).decode
 # Slower, but it takes what Python programs write: NaN, and half a surrogate pair.
 _decode_value = json.JSONDecoder(strict=False).raw_decode
+_LONGEST_TOKEN = 16  # but for strings; a fault this near the buffer's end may be for want of more text
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # joined files have a byte order mark in the middle
 
 
@@ -56,17 +57,17 @@ class _Stream:
     def __init__(self, file: SourceFile, text: TextIO, pending: str, line: int) -> None:
         self._file, self._text = file, text
         self._buffer, self._at, self._line = pending, 0, line
+        self._item = 0  # an array may be all on one line
 
     def records(self) -> Records:
-        count = 0
         while self._peek():
             if not self._take("["):
                 yield self._line, self._object()
                 self._take(",")
                 continue
             while not self._take("]"):
-                count += 1
-                yield count, self._object()
+                self._item += 1
+                yield self._item, self._object()
                 self._take(",")
 
     def _object(self) -> dict[str, Any]:
@@ -78,8 +79,7 @@ class _Stream:
             except RecursionError:
                 raise self._error(f"the row is nested more than {limits.ROW_DEPTH} deep") from None
             except json.JSONDecodeError as error:
-                # No token spans lines, so a fault before the last line is not for want of more text.
-                cut = error.msg.startswith("Unterminated") or self._buffer.find("\n", error.pos) < 0
+                cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < _LONGEST_TOKEN
                 if not (cut and self._read_more()):
                     raise self._error(
                         f"the row is not valid JSON ({error.msg.removesuffix(' at')})"
@@ -115,4 +115,4 @@ class _Stream:
         return bool(more)
 
     def _error(self, problem: str) -> Exception:
-        return self._file.error(problem, f"line {self._line}")
+        return self._file.error(problem, f"line {self._line}" + (f", item {self._item}" if self._item else ""))

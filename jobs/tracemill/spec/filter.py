@@ -15,7 +15,8 @@ from tracemill.spec.kinds import fields_for
 from tracemill.verifiers import VERIFIERS, Verifier
 
 if TYPE_CHECKING:
-    _RuleFields = _VerifierFields = Model
+    _RuleFields = Model
+    _VerifierFields = Model
 else:
     _RuleFields = fields_for("RuleFields", RULES)
     _VerifierFields = fields_for("VerifierFields", VERIFIERS)
@@ -43,7 +44,8 @@ class Filter(_RuleFields):
     @cached_property
     def rule(self) -> Rule:
         """Loads a plugin, which the operator does not have: it must use `built_in`."""
-        return self.plugin.load("tracemill.rules", Rule) if self.plugin else getattr(self, self.kind)
+        base: type[Rule] = Rule  # type: ignore[type-abstract]
+        return self.plugin.load("tracemill.rules", base) if self.plugin else getattr(self, self.kind)
 
     @property
     def built_in(self) -> Rule | None:
@@ -86,7 +88,8 @@ class Verify(_VerifierFields):
 
     @cached_property
     def verifier(self) -> Verifier:
-        return self.plugin.load("tracemill.verifiers", Verifier) if self.plugin else getattr(self, self.kind)
+        base: type[Verifier] = Verifier  # type: ignore[type-abstract]
+        return self.plugin.load("tracemill.verifiers", base) if self.plugin else getattr(self, self.kind)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,0 +1,145 @@
+"""The rollouts that a run did not keep, as text for a terminal or as Parquet."""
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tracemill.core.errors import ManifestError
+from tracemill.core.limits import MIB
+from tracemill.core.records import BUDGET, Case, Verdict
+from tracemill.core.text import suggestion
+from tracemill.report.output import replacing
+from tracemill.report.text import excerpt, visible_line
+from tracemill.spec.dataset import Spec
+from tracemill.stages.results import Results
+
+_MARK = {b"tracemill": b"dropped"}
+_BATCH_CHARS = 8 * MIB
+_SHOWN_CHARS = {"prompt": 400, "reasoning": 400, "answer": 700}
+
+
+class Dropped:
+    """The chosen rollouts in hash order, so that any beginning is a fair sample."""
+
+    def __init__(self, results: Results, rule: str | None = None, *, failed: bool = False) -> None:
+        self.restricted = 0  # passed over so far
+        self._results = results
+        self._spec = results.dataset.spec
+        self._rule = rule
+        self._chosen = _chooser(self._spec, rule, failed)
+
+    def __iter__(self) -> Iterator[Case]:
+        for prompt, cases in self._results.by_prompt():
+            chosen = [case for case in cases if self._chosen(case.verdict)]
+            if prompt.restricted:
+                self.restricted += len(chosen)
+            else:
+                yield from chosen
+
+    def as_text(self, case: Case) -> str:
+        prompt, verdict, reply = case.prompt, case.verdict, case.reply
+        rule = verdict.rule or self._rule
+        facts = [f"failed: {verdict.error}"]
+        if rule:
+            score = self._scores(verdict).get(rule)
+            facts = [f"{'dropped' if verdict.rule else 'observed'} by {rule}"]
+            facts += [] if score is None else [f"score {score:g}"]
+        if reply:
+            facts += [f"{verdict.completion_tokens:,} tokens", f"finish {verdict.finish}"]
+            facts += [verdict.outcome] if verdict.outcome else []
+        elif rule:
+            facts.append("never drawn")
+        lines = [visible_line(f"{prompt.id}  {verdict.teacher} #{verdict.number}  {', '.join(facts)}")]
+        texts = {"prompt": prompt.text} | (
+            {"reasoning": reply.reasoning, "answer": reply.answer} if reply else {}
+        )
+        for name, text in texts.items():
+            if text:
+                start, omitted, end = excerpt(text, _SHOWN_CHARS[name])
+                shown = f"{start}\n[{omitted:,} characters left out]\n{end}" if omitted else start
+                # Behind a bar, so that no text can pass for a heading.
+                lines += [f"  {name}", textwrap.indent(shown, "  | ", lambda _: True)]
+        return "\n".join(lines) + "\n"
+
+    def write_parquet(self, cases: Iterable[Case], path: Path) -> int:
+        schema, written = self._schema(), 0
+        with (
+            replacing(path, "dropped", _is_ours) as draft,
+            pq.ParquetWriter(draft, schema, compression="zstd") as writer,
+        ):
+            for batch in _batches(map(self._row, cases)):
+                writer.write_table(pa.Table.from_pylist(batch, schema))
+                written += len(batch)
+        return written
+
+    def _scores(self, verdict: Verdict) -> dict[str, float | None]:
+        return {item.name: score for item, score in zip(self._spec.filters, verdict.scores, strict=True)}
+
+    def _schema(self) -> pa.Schema:
+        text, count = pa.string(), pa.int64()
+        scores = [(item.name, pa.float64()) for item in self._spec.filters]
+        fields = [("id", text), ("origin", text), ("teacher", text), ("rollout", count)]
+        fields += [(name, text) for name in ("status", "rule", "error", "finish", "outcome")]
+        fields += [("prompt_tokens", count), ("completion_tokens", count)]
+        fields += [("scores", pa.struct(scores))] if scores else []
+        fields += [(name, text) for name in ("system", "prompt", "reasoning", "answer", "columns")]
+        return pa.schema(fields, metadata=_MARK)
+
+    def _row(self, case: Case) -> dict[str, Any]:
+        prompt, verdict, reply = case.prompt, case.verdict, case.reply
+        columns = msgspec.json.encode(prompt.columns, enc_hook=lambda blob: blob.path or blob.digest)
+        return msgspec.structs.asdict(verdict) | {
+            "id": str(prompt.id),
+            "origin": prompt.origin,
+            "rollout": verdict.number,
+            "scores": self._scores(verdict),
+            "system": prompt.system,
+            "prompt": prompt.text,
+            "reasoning": reply.reasoning if reply else None,
+            "answer": reply.answer if reply else None,
+            "columns": columns.decode(),
+        }
+
+
+def _chooser(spec: Spec, rule: str | None, failed: bool) -> Callable[[Verdict], bool]:
+    if rule is None:
+        return lambda verdict: verdict.status == ("failed" if failed else "dropped")
+    if failed:
+        raise ManifestError("--failed takes no --rule: a failed rollout counts under none")
+    names = [item.name for item in spec.filters] + [BUDGET] * any(teacher.budget for teacher in spec.teachers)
+    if rule not in names:
+        known = f"its rules are {', '.join(names)}" if names else "it had no rules"
+        raise ManifestError(
+            f"--rule: the latest run has no rule {visible_line(rule)}{suggestion(rule, names)}; {known}"
+        )
+    index = names.index(rule)
+    if rule == BUDGET or not spec.filters[index].observe:
+        return lambda verdict: verdict.rule == rule
+    passes = spec.filters[index].rule.passes
+    return lambda verdict: (
+        verdict.status == "kept" and (score := verdict.scores[index]) is not None and not passes(score)
+    )
+
+
+def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    batch, chars = [], 0
+    for row in rows:
+        batch.append(row)
+        chars += 1000 + sum(len(value) for value in row.values() if isinstance(value, str))
+        if chars >= _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return bool(_MARK.items() <= (pq.read_schema(path).metadata or {}).items())
+    except pa.ArrowException:
+        return False

@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracemill.core import limits
+from tracemill.core.errors import ManifestError, RowError
+from tracemill.core.templates import condition, template
+
+
+@given(st.text("{}%# ab7*<&"))
+def test_row_data_is_never_a_template(text):
+    assert template("[{{ x }}]").render({"x": text}, "f") == f"[{text}]"
+
+
+@pytest.mark.parametrize(
+    ("source", "row", "text"),
+    [
+        ("{{ x.items }}", {"x": {"items": "mine"}}, "mine"),
+        ("{{ x | tojson }}", {"x": ["ක", "<b> & it's"]}, '["ක", "<b> & it\'s"]'),
+        ("{{ absent | default('-') }}", {}, "-"),
+        ("{% if absent %}yes{% endif %}no", {}, "no"),
+    ],
+)
+def test_renders(source, row, text):
+    assert template(source).render(row, "f") == text
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ null }}!", "{{ absent }}!", "{{ ''.__class__.__mro__ }}", "{{ 1 / 0 }}"]
+)
+def test_a_fault_fails_the_row_and_names_the_field(source):
+    with pytest.raises(RowError, match=r"^prompt\.user: "):
+        template(source).render({"null": None}, "prompt.user")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ 'x' * 10**10 }}",
+        "{{ 9 ** 99999999 }}",
+        "{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 'x' | center(10**10) }}",
+        "{{ 'x'.ljust(10**10) }}",
+        "{{ '%9999999999s' % 'x' }}",
+        "{% set n = namespace(s='xx') %}{% for a in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}",
+        "{% set n = namespace(s='xx') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+    ],
+)
+def test_a_runaway_template_stops_the_run(source, monkeypatch):
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.2)
+    with pytest.raises(ManifestError, match=r"^prompt\.user: "):
+        template(source).render({}, "prompt.user")
+
+
+def test_a_lone_name_keeps_its_type():
+    assert template("{{ x }}").value({"x": [1]}, "f") == [1]
+
+
+def test_a_condition_takes_a_missing_column_as_null():
+    where = condition('level == "easy" and not held_out')
+    assert where.holds({"level": "easy"}, "f")
+    assert not where.holds({"level": "easy", "held_out": True}, "f")

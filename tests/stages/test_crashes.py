@@ -1,0 +1,228 @@
+"""Kills, twins and failing storage lose nothing, and buy nothing that was stored."""
+
+import contextlib
+import itertools
+import random
+import resource
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow.parquet as pq
+import pytest
+
+from support.minio import Minio, needs_minio
+from support.project import Project, endpoint, number_in, questions, wait_until
+from support.teacher import FakeTeacher, Hang
+from tracemill.core.errors import ManifestError, TemporaryError
+from tracemill.stages.filter import filter_rollouts
+from tracemill.stages.generate import generate_part, writer
+from tracemill.stages.generate.progress import Progress
+from tracemill.stages.prepare import prepare, sorter
+from tracemill.stages.publish import publish
+from tracemill.store import segments
+from tracemill.store.place import Place
+
+WRITES = ("put", "create", "delete", "move")
+CHECKED = {
+    "verify": {"exact": {"gold": "gold"}},
+    "filters": [{"name": "weak", "agreement": {"minCorrect": 2}}],
+    "publish": {"shuffleSeed": 0},
+}
+
+
+class Killed(Exception):
+    """No code of ours catches it, and no write succeeds after it."""
+
+
+def mostly_right(prompt, _):
+    return str(number_in(prompt)) if number_in(prompt) % 3 else "no"
+
+
+@contextlib.contextmanager
+def before_each_write(act):
+    def guarded(write):
+        return lambda *arguments: act() or write(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in WRITES:
+            patch.setattr(Place, name, guarded(getattr(Place, name)))
+        yield
+
+
+def stored_rollouts(project):
+    tables = [pq.read_table(path, columns=["digest", "number"]).to_pylist() for path in project.segments]
+    return len({(row["digest"], row["number"]) for table in tables for row in table})
+
+
+@pytest.fixture
+def many_writes(monkeypatch):
+    monkeypatch.setattr(sorter, "SHARD_ROLLOUTS", 8)
+    monkeypatch.setattr(segments, "COMPACT_FROM", 1)
+
+
+def test_a_kill_at_any_write_changes_nothing(tmp_path, many_writes):
+    with FakeTeacher(mostly_right) as teacher:
+        recipe = {"teachers": [endpoint(teacher, rollouts=2)], **CHECKED}
+        earlier = Project(tmp_path / "earlier").source(questions(3))
+        old, old_draws = earlier.run(**recipe), teacher.asked.total()
+        undisturbed = Project(tmp_path / "undisturbed").source(questions(8))
+        new, all_draws = undisturbed.run(**recipe), teacher.asked.total() - old_draws
+
+        for last in itertools.count():
+            project = Project(shutil.copytree(earlier.folder, tmp_path / str(last))).source(questions(8))
+            writes = itertools.count()
+
+            def die(writes=writes, last=last):
+                if next(writes) >= last:
+                    raise Killed
+
+            with before_each_write(die), contextlib.suppress(Killed):
+                project.run(**recipe)
+            if next(writes) <= last:
+                break
+            assert project.rows() in (old, new)
+            stored, before = stored_rollouts(project), teacher.asked.total()
+            assert project.run(**recipe) == new
+            assert project.stats == undisturbed.stats
+            assert teacher.asked.total() - before == all_draws - stored
+    assert last > 25
+
+
+def all_stages(run):
+    prepared = prepare(run)
+    generate_part(run, prepared, Progress(), "t", 0)
+    return publish(run, prepared, filter_rollouts(run, prepared).id)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_two_copies_at_once_agree_with_a_later_run(project, many_writes, seed):
+    pauses = random.Random(seed)
+    with FakeTeacher(lambda prompt, nth: f"Take {nth} on {prompt}") as teacher:
+        project.source(questions(20)).write(teacher)
+        with before_each_write(lambda: time.sleep(pauses.random() / 200)), ThreadPoolExecutor() as threads:
+            list(threads.map(all_stages, [project.stage_run(), project.stage_run()]))
+        assert [row["id"] for row in project.rows()] == [f"q{n}" for n in range(20)]
+        asked = teacher.asked.total()
+        assert project.run(teacher) == project.run(teacher, filters=[{"name": "ended", "finished": {}}])
+    assert teacher.asked.total() == asked == 20 + project.stats["redrawn"]
+
+
+def test_a_slow_old_publisher_cannot_win(project):
+    with FakeTeacher() as teacher:
+        project.source(questions(3)).run(teacher)
+        old = project.stage_run()
+        prepared = prepare(old)
+        filtered = filter_rollouts(old, prepared)
+        new = project.source(questions(5)).run(teacher)
+    assert publish(old, prepared, filtered.id).superseded
+    assert project.rows() == new
+
+
+def answers_only(count):
+    """Answers so many requests, and lets the rest hang."""
+    left = itertools.count(count, -1)
+    return lambda prompt, _: f"Re: {prompt}" if next(left) > 0 else Hang()
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_costs_only_what_was_in_flight(project, signal_number):
+    with FakeTeacher(answers_only(30)) as teacher:
+        process = project.source(questions(50)).write(teacher).start("run")
+        wait_until(lambda: teacher.asked.total() == 38)
+        if signal_number == signal.SIGKILL:
+            wait_until(lambda: stored_rollouts(project) == 30)
+        process.send_signal(signal_number)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == (-9 if signal_number == signal.SIGKILL else 143)
+    assert "Traceback" not in output
+    assert not (project.out / "README.md").exists()
+    with FakeTeacher() as again:
+        assert len(project.run(again)) == 50
+    assert again.asked.total() == 20
+
+
+def test_nothing_more_is_bought_while_storage_stalls(project, monkeypatch, capsys):
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr(writer, "STALL_SECONDS", 0.01)
+    asked_while_stalled, append = [], segments.Segments.append
+
+    def stall(*arguments):
+        if not asked_while_stalled:
+            wait_until(lambda: "storage is slow or down" in capsys.readouterr().err)
+            for _ in range(2):
+                time.sleep(0.2)
+                asked_while_stalled.append(teacher.asked.total())
+        append(*arguments)
+
+    monkeypatch.setattr(segments.Segments, "append", stall)
+    with FakeTeacher(seconds=0.02) as teacher:
+        assert len(project.source(questions(100)).run(teachers=[endpoint(teacher, concurrency=2)])) == 100
+    assert asked_while_stalled[0] == asked_while_stalled[1] < 100
+
+
+def test_a_full_disk_stops_the_run_clearly_and_it_resumes(project):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    with FakeTeacher(lambda prompt, _: random.Random(prompt).randbytes(10_000).hex()) as teacher:
+        project.source(questions(20)).run(teacher)
+        for count in (20, 40):  # publish finds no room, and then generate
+            process = project.source(questions(count)).write(teacher).start("run", preexec_fn=limit_files)
+            output = process.communicate(timeout=60)[0]
+            assert process.returncode == TemporaryError.exit_code, output
+            assert "Traceback" not in output
+            assert len(project.rows()) == 20
+        assert len(project.run(teacher)) == 40
+    assert all(teacher.asked[f"Question {n}"] == 1 for n in range(20))
+
+
+@pytest.mark.parametrize("folder", ["prompts", "prepared", "verdicts", "filtered", "checks"])
+@pytest.mark.parametrize("keep", [0, 0.5])
+def test_damage_to_what_can_be_worked_out_again_heals_itself(project, folder, keep):
+    with FakeTeacher(mostly_right) as teacher:
+        recipe = {"teachers": [endpoint(teacher, rollouts=2)], **CHECKED}
+        rows, asked = project.source(questions(6)).run(**recipe), teacher.asked.total()
+        [path] = [path for path in (project.storage / folder).rglob("*") if path.is_file()]
+        path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size)])
+        assert project.run(**recipe) == rows
+    assert teacher.asked.total() == asked
+
+
+def test_a_damaged_segment_is_named_and_never_silently_bought_again(project):
+    with FakeTeacher() as teacher:
+        project.source(questions(4)).run(teacher)
+        [segment] = project.segments
+        project.source(questions(10)).run(teacher)
+        segment.write_bytes(segment.read_bytes()[:-20])
+        with pytest.raises(ManifestError, match=f"{segment.name} is damaged; restore it, or delete it"):
+            project.run(teacher)
+        assert teacher.asked.total() == 10
+        segment.unlink()
+        assert len(project.run(teacher)) == 10
+    assert teacher.asked.total() == 14
+
+
+class TestMinio:
+    pytestmark = needs_minio
+
+    def test_a_restart_in_mid_run_loses_nothing(self, project, tmp_path, monkeypatch):
+        monkeypatch.setattr(writer, "FLUSH_SECONDS", 0.05)
+        with Minio(tmp_path / "minio") as minio, FakeTeacher(seconds=0.02) as teacher:
+            minio.use(monkeypatch)
+
+            def outage():
+                wait_until(lambda: teacher.asked.total() > 20)
+                minio.restart()
+
+            restarting = threading.Thread(target=outage)
+            restarting.start()
+            storage = {"uri": f"{minio.make_bucket()}/demo"}
+            rows = project.source(questions(200)).run(
+                teachers=[endpoint(teacher, concurrency=2)], storage=storage
+            )
+            restarting.join()
+        assert len(rows) == teacher.asked.total() == 200

@@ -1,0 +1,59 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracemill.core.errors import ManifestError
+from tracemill.core.hashing import digest
+from tracemill.core.records import Check
+from tracemill.store.place import Place
+from tracemill.store.segments import Segments
+from tracemill.store.spans import BUCKETS, Span, part_of, split_buckets
+from tracemill.store.tables import CHECKS
+
+EVERYTHING = Span(0, BUCKETS - 1)
+RECORDS = [Check(digest(n), f"draw {n}", "", "correct", 0) for n in range(20)]
+DIGESTS = {record.digest for record in RECORDS}
+
+
+def opened(tmp_path):
+    return Segments(Place(str(tmp_path)), "checks/x", CHECKS)
+
+
+def draws(segments):
+    return {record.draw for record in segments.read(EVERYTHING, DIGESTS)}
+
+
+@given(st.integers(1, 1024), st.integers(0, BUCKETS - 1))
+def test_each_bucket_belongs_to_one_part(parts, bucket):
+    name = f"{bucket:03x}"
+    assert [index for index, span in enumerate(split_buckets(parts)) if span.holds(name)] == [
+        part_of(name, parts)
+    ]
+
+
+def test_a_reader_with_an_old_listing_misses_nothing_after_compaction(tmp_path):
+    for record in RECORDS:
+        opened(tmp_path).append([record])
+    reader, first, second = opened(tmp_path), opened(tmp_path), opened(tmp_path)
+    first.compact(EVERYTHING)
+    second.compact(EVERYTHING)
+    assert len(opened(tmp_path).paths) == 1
+    assert draws(reader) == {record.draw for record in RECORDS}
+
+
+def test_only_the_prompts_asked_for_are_held(tmp_path):
+    opened(tmp_path).append(RECORDS)
+    assert opened(tmp_path).read(EVERYTHING, {RECORDS[3].digest}) == [RECORDS[3]]
+
+
+def test_damage_anywhere_is_named_or_harmless(tmp_path):
+    opened(tmp_path).append(RECORDS)
+    [path] = tmp_path.rglob("*.parquet")
+    whole, refused = path.read_bytes(), 0
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, len(whole), 3)]
+    for content in [b"", whole[: len(whole) // 2], *flipped]:
+        try:
+            assert CHECKS.decode(content, path.name) == RECORDS
+        except ManifestError as error:
+            assert f"{path.name} is damaged" in str(error)
+            refused += 1
+    assert refused > 100
