@@ -1,6 +1,7 @@
 """The commands that look into a storage."""
 
 import itertools
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,8 @@ from tracemill.core.errors import ManifestError
 from tracemill.core.uris import absolute
 
 if TYPE_CHECKING:
+    from tracemill.report.privacy import Privacy
+    from tracemill.stages.results import Results
     from tracemill.stages.run import Run
 
 
@@ -26,6 +29,19 @@ def _runs(files: list[Path], storage: str | None, name: str | None) -> list["Run
     raise ManifestError(f"--dataset: must be one of {', '.join(run.dataset.name for run in runs)}")
 
 
+def _latest(run: "Run") -> tuple["Results", "Privacy"]:
+    from tracemill.report.privacy import Privacy
+    from tracemill.stages.results import Results
+
+    results = Results.latest(run.storage, run.dataset.name)
+    if results.dataset.spec.filters != run.spec.filters:
+        print(
+            "note: the latest run had other filters than this manifest; it is shown as it ran",
+            file=sys.stderr,
+        )
+    return results, Privacy(results.dataset.spec, run.spec)
+
+
 def report(
     files: options.Files,
     output: Annotated[Path | None, Option("--output", "-o", help="The default is NAME-report.html.")] = None,
@@ -34,12 +50,12 @@ def report(
 ) -> None:
     """Write one HTML page on the latest run, with a slider for each rule's bound."""
     with session():
-        from tracemill.report import write_report
-        from tracemill.stages.results import Results
+        from tracemill.report.page import write_report
 
         run = _runs(files, storage, dataset)[-1]
         output = output or Path(f"{run.dataset.name}-report.html")
-        write_report(Results.latest(run.storage, run.dataset.name), output)
+        _spare_sources(run, output)
+        write_report(*_latest(run), output)
         print(f"Wrote {output}")
 
 
@@ -49,6 +65,7 @@ def dropped(
         str | None,
         Option(metavar="NAME", help="Only what this rule dropped, or would drop if it only observes."),
     ] = None,
+    alone: Annotated[bool, Option("--alone", help="With --rule, only what no other rule catches.")] = False,
     failed: Annotated[bool, Option("--failed", help="List the failed rollouts instead.")] = False,
     count: Annotated[
         int | None,
@@ -61,10 +78,9 @@ def dropped(
     """List the latest run's dropped rollouts, in random order. Restricted rows are left out."""
     with session():
         from tracemill.report.dropped import Dropped
-        from tracemill.stages.results import Results
 
         run = _runs(files, storage, dataset)[-1]
-        chosen = Dropped(Results.latest(run.storage, run.dataset.name), rule, failed=failed)
+        chosen = Dropped(*_latest(run), rule, failed=failed, alone=alone)
         cases = itertools.islice(chosen, count or (None if output else 10))
         if output:
             _spare_sources(run, output)

@@ -14,6 +14,8 @@ from tracemill.core.limits import MIB
 from tracemill.core.records import BUDGET, Case, Verdict
 from tracemill.core.text import suggestion
 from tracemill.report.output import replacing
+from tracemill.report.privacy import Privacy
+from tracemill.report.standing import Standings
 from tracemill.report.text import excerpt, visible_line
 from tracemill.spec.dataset import Spec
 from tracemill.stages.results import Results
@@ -26,17 +28,20 @@ _SHOWN_CHARS = {"prompt": 400, "reasoning": 400, "answer": 700}
 class Dropped:
     """The chosen rollouts in hash order, so that any beginning is a fair sample."""
 
-    def __init__(self, results: Results, rule: str | None = None, *, failed: bool = False) -> None:
+    def __init__(
+        self, results: Results, privacy: Privacy, rule: str | None, *, failed: bool, alone: bool
+    ) -> None:
         self.restricted = 0  # passed over so far
         self._results = results
         self._spec = results.dataset.spec
+        self._privacy = privacy
         self._rule = rule
-        self._chosen = _chooser(self._spec, rule, failed)
+        self._chosen = _chooser(self._spec, rule, failed, alone)
 
     def __iter__(self) -> Iterator[Case]:
         for prompt, cases in self._results.by_prompt():
-            chosen = [case for case in cases if self._chosen(case.verdict)]
-            if prompt.restricted:
+            chosen = [case for case in cases if self._chosen(case)]
+            if self._privacy.hides(prompt):
                 self.restricted += len(chosen)
             else:
                 yield from chosen
@@ -106,9 +111,11 @@ class Dropped:
         }
 
 
-def _chooser(spec: Spec, rule: str | None, failed: bool) -> Callable[[Verdict], bool]:
+def _chooser(spec: Spec, rule: str | None, failed: bool, alone: bool) -> Callable[[Case], bool]:
     if rule is None:
-        return lambda verdict: verdict.status == ("failed" if failed else "dropped")
+        if alone:
+            raise ManifestError("--alone needs --rule")
+        return lambda case: case.verdict.status == ("failed" if failed else "dropped")
     if failed:
         raise ManifestError("--failed takes no --rule: a failed rollout counts under none")
     names = [item.name for item in spec.filters] + [BUDGET] * any(teacher.budget for teacher in spec.teachers)
@@ -118,12 +125,10 @@ def _chooser(spec: Spec, rule: str | None, failed: bool) -> Callable[[Verdict], 
             f"--rule: the latest run has no rule {visible_line(rule)}{suggestion(rule, names)}; {known}"
         )
     index = names.index(rule)
-    if rule == BUDGET or not spec.filters[index].observe:
-        return lambda verdict: verdict.rule == rule
-    passes = spec.filters[index].rule.passes
-    return lambda verdict: (
-        verdict.status == "kept" and (score := verdict.scores[index]) is not None and not passes(score)
-    )
+    if rule == BUDGET or not (alone or spec.filters[index].observe):
+        return lambda case: case.verdict.rule == rule
+    standings = Standings(spec)
+    return lambda case: index in (standing := standings.of(case)).broken and standing.hangs_on(index)
 
 
 def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:

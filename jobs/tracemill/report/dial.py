@@ -1,0 +1,109 @@
+"""How one rule can be set: the bounds that a manifest could give it, or else only on and off."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+from pydantic import ValidationError
+
+from tracemill.core.records import Answer, Prompt
+from tracemill.report.scale import place, stops_for
+from tracemill.rules import Rule, TextRule
+from tracemill.rules.agreement import Agreement
+from tracemill.rules.base import COLUMNS, REPLY_PARTS, as_text
+from tracemill.spec.dataset import Spec
+from tracemill.spec.filter import Filter
+
+Reach = tuple[int, int]  # places: it passes a lower bound up to the first, and an upper from the second on
+_SIDES: tuple[Literal["low"], Literal["high"]] = ("low", "high")
+
+
+class Slider(Struct):
+    side: Literal["low", "high"]
+    field: str
+    path: str  # for --set
+    at: int  # these three are indexes of stops
+    first: int
+    last: int
+
+
+class Dial:
+    """A rule without sliders has the stops 0 for "fails" and 1 for "passes"."""
+
+    def __init__(self, spec: Spec, item: Filter, sample: Sequence[float]) -> None:
+        rule = self._rule = item.rule
+        self._parts = item.parts
+        fields = _bound_fields(rule)
+        self.stops: list[float] = [0, 1]
+        self.sliders: list[Slider] = []
+        self.whole = all(isinstance(getattr(rule, name), int) for name in fields.values())
+        if fields:
+            most = [max(teacher.rollouts for teacher in spec.teachers)] * isinstance(rule, Agreement)
+            bounds = [getattr(rule, name) for name in fields.values()]
+            self.whole &= all(float(score).is_integer() for score in sample)
+            stops = stops_for([*sample, *most], bounds, whole=self.whole)
+            sliders = [_slider(item, side, name, stops) for side, name in fields.items()]
+            if any(slider.first < slider.last for slider in sliders):
+                self.stops, self.sliders = stops, sliders
+        # Of several texts, the stored score is the worst under the present bounds only.
+        self._remeasures = len(self.sliders) == 2 and len(item.parts) > 1 and isinstance(rule, TextRule)
+        self.anywhere: Reach = (2 * len(self.stops), 0)
+
+    def place(self, score: float) -> int:
+        if not self.sliders:
+            return 3 if self._rule.passes(score) else 1
+        return place(self.stops, score)
+
+    def reach(self, score: float | None, prompt: Prompt, reply: Answer | None) -> Reach:
+        """Without a reply, that of the prompt alone."""
+        if score is None:
+            return self.anywhere
+        if math.isnan(score):  # which no bound lets pass
+            return self.anywhere[::-1]
+        if self._remeasures and isinstance(self._rule, TextRule):
+            texts = (text_of(part, prompt, reply) for part in self._parts)
+            scores = [self._rule.measure(text) for text in texts if text is not None]
+            return self.place(min(scores)), self.place(max(scores))
+        at = self.place(score)
+        return at, at
+
+
+def text_of(part: str, prompt: Prompt, reply: Answer | None) -> str | None:
+    """What a rule's `in` names."""
+    if part in REPLY_PARTS:
+        return getattr(reply, part) if reply else None
+    return prompt.text if part == "prompt" else as_text(prompt.columns.get(part.removeprefix(COLUMNS)))
+
+
+def _bound_fields(rule: Rule) -> dict[int, str]:
+    """The field that sets each side's bound. Found by trial, so that a plugin's are too."""
+    if type(rule).passes is not Rule.passes:
+        return {}
+    sides = {side: bound for side, bound in enumerate(rule.bounds) if bound is not None}
+    found = {
+        side: name
+        for side, bound in sides.items()
+        for name, value in rule
+        if type(value) in (int, float)
+        and value == bound
+        and rule.model_copy(update={name: value + 1}).bounds[side] == value + 1
+    }
+    return found if len(set(found.values())) == len(sides) else {}
+
+
+def _slider(item: Filter, side: int, name: str, stops: list[float]) -> Slider:
+    rule = item.rule
+    field = type(rule).model_fields[name].alias or name
+    at = stops.index(getattr(rule, name))
+
+    def is_valid(stop: float) -> bool:
+        try:
+            type(rule).model_validate(rule.written() | {field: stop})
+        except ValidationError:
+            return False
+        return True
+
+    valid = [at, *(index for index, stop in enumerate(stops) if is_valid(stop))]
+    holder = "plugin.options" if item.plugin else Filter.model_fields[item.kind].alias
+    return Slider(_SIDES[side], field, f"filters.{item.name}.{holder}.{field}", at, min(valid), max(valid))

@@ -1,0 +1,96 @@
+"""A few real rollouts from every part of a rule's histogram."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+import regex
+from msgspec import Struct
+
+from tracemill.core import limits
+from tracemill.core.records import Case
+from tracemill.core.text import one_line
+from tracemill.report.dial import Dial, Reach, text_of
+from tracemill.report.text import excerpt, visible_line
+from tracemill.rules.base import COLUMNS, as_text
+from tracemill.rules.pattern import Pattern
+from tracemill.spec.dataset import Spec
+from tracemill.spec.filter import Filter
+
+SHOWN = 3  # on each side of a bound
+_CHARS = {"prompt": 300, "reasoning": 360, "answer": 600, "other": 200}
+_AROUND_A_MATCH = 60
+
+
+class Example(Struct):
+    title: str
+    facts: list[str]
+    texts: list[tuple[str, str, int, str]]  # a label and an excerpt
+    score: float
+    place: int
+    reach: Reach
+    decides: bool  # no other rule drops it
+
+
+class Examples:
+    """Prompts come in hash order, so the first ones are a fair sample."""
+
+    def __init__(self, spec: Spec, item: Filter, dial: Dial) -> None:
+        self._item = item
+        self._dial = dial
+        columns = [*item.columns, *([spec.verify.verifier.gold] if spec.verify else [])]
+        self._columns = list(dict.fromkeys(columns))[:3]
+        self._held: dict[tuple[int, bool], dict[tuple[str, int], Example]] = defaultdict(dict)
+
+    def offer(self, case: Case, score: float, place: int, reach: Reach, decides: bool) -> None:
+        held = self._held[place, decides]
+        if len(held) < SHOWN and (key := (case.prompt.digest, case.prompt.copy)) not in held:
+            title = visible_line(one_line(case.prompt.id, 60))
+            held[key] = Example(title, _facts(case), self._texts(case), score, place, reach, decides)
+
+    def chosen(self, most: int) -> list[Example]:
+        """From each side, those nearest to the bound and an even spread of the rest."""
+        bounds = [2 * slider.at + 1 for slider in self._dial.sliders] or [0]
+        sides: dict[bool, list[tuple[int, Example]]] = {True: [], False: []}
+        for held in self._held.values():
+            for rank, example in enumerate(held.values()):
+                sides[self._item.rule.passes(example.score)].append((rank, example))
+        chosen = []
+        for side in sides.values():
+            side.sort(key=lambda pair: (not pair[1].decides, min(abs(pair[1].place - b) for b in bounds)))
+            rest, room = side[SHOWN:] if self._dial.sliders else [], max(1, most // 2 - SHOWN)
+            if len(rest) > room:
+                rest = [pair for pair in rest if not pair[0]]
+            chosen += [example for _, example in side[:SHOWN] + rest[:: 1 + len(rest) // (room + 1)]]
+        return chosen
+
+    def _texts(self, case: Case) -> list[tuple[str, str, int, str]]:
+        prompt, reply = case.prompt, case.reply
+        texts = [("prompt", prompt.text, _CHARS["prompt"])]
+        texts += [
+            (f"{COLUMNS}{name}", as_text(prompt.columns.get(name)), _CHARS["other"]) for name in self._columns
+        ]
+        if reply:
+            texts += [(part, getattr(reply, part), _CHARS[part]) for part in ("reasoning", "answer")]
+        texts.append(("match", self._match(case), _CHARS["other"]))
+        return [(visible_line(label), *excerpt(text, size)) for label, text, size in texts if text]
+
+    def _match(self, case: Case) -> str:
+        """What a forbidden pattern found, which an excerpt may well leave out."""
+        rule = self._item.rule
+        if isinstance(rule, Pattern) and rule.forbid:
+            for part in self._item.parts:
+                text = text_of(part, case.prompt, case.reply) or ""
+                with suppress(TimeoutError):
+                    if found := regex.search(rule.forbid, text, timeout=limits.PATTERN_SECONDS):
+                        return text[max(0, found.start() - _AROUND_A_MATCH) : found.end() + _AROUND_A_MATCH]
+        return ""
+
+
+def _facts(case: Case) -> list[str]:
+    verdict, images = case.verdict, len(case.prompt.images)
+    facts = [f"dropped by {verdict.rule}" if verdict.rule else verdict.status, verdict.teacher]
+    facts.append(f"{verdict.completion_tokens:,} tokens" if case.reply else "never drawn")
+    if verdict.finish not in (None, "stop"):
+        facts.append(visible_line(one_line(f"finish: {verdict.finish}", 40)))
+    facts += [verdict.outcome] if verdict.outcome else []
+    return facts + [f"{images} image{'s' * (images > 1)}"] * bool(images)

@@ -1,0 +1,241 @@
+// Draws each rule's histogram, sliders and examples. Text enters the page only as text nodes.
+// A "place" is 2k + 1 for a score on stop k and 2k for one just below it, so every count is exact.
+"use strict";
+
+const run = JSON.parse(document.getElementById("data").textContent);
+const SHOWN = 3;
+const count = (value) => value.toLocaleString("en-US");
+const figure = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 6 });
+const signed = (value) => (value < 0 ? "−" : "+") + count(Math.abs(value));
+const percent = (share) => `${100 * share}%`;
+
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+const span = (className, ...children) => make("span", { className }, ...children);
+const div = (className, ...children) => make("div", { className }, ...children);
+
+class Panel {
+  constructor(rule, article) {
+    this.rule = rule;
+    this.isSwitch = !rule.sliders.length;
+    // Each stop is a bar of its own, rather than the edge between two.
+    this.discrete = this.isSwitch || (rule.whole && rule.stops.at(-1) - rule.stops[0] < rule.stops.length);
+    this.cells = rule.cells.map(([place, low, high, decides, rollouts, tokens]) => (
+      { place, reach: [low, high], decides, rollouts, tokens }
+    ));
+    this.plot = div("plot");
+    this.verdict = make("output", { className: "verdict" });
+    this.examples = div("examples");
+    this.inputs = this.isSwitch ? [this.makeSwitch()] : rule.sliders.map((each) => this.makeSlider(each));
+    this.reset = make("button", { type: "button", onclick: () => this.restore() }, "Reset");
+    const legend = [["keep", "kept"], ["drop", "dropped by this rule alone"], ["other", "out for another reason"]];
+    const chart = div(
+      "chart",
+      this.plot,
+      ...(this.isSwitch ? [] : [this.makeAxis()]),
+      ...this.inputs.map((input) => input.parentElement),
+      make("p", { className: "legend" },
+        ...legend.map(([className, label]) => span("", make("i", { className }), label)),
+        this.isSwitch ? "" : span("", "square-root scale")),
+    );
+    article.append(div("tuner", chart, div("outcome", this.verdict, this.reset)), this.examples);
+    this.restore();
+  }
+
+  makeSwitch() {
+    const input = make("input", { type: "checkbox", oninput: () => this.update() });
+    make("label", { className: "switch" }, input, "Drop what fails");
+    return input;
+  }
+
+  makeSlider(slider) {
+    const last = this.rule.stops.length - 1;
+    const input = make("input", { type: "range", min: 0, max: last, step: 1 });
+    input.oninput = () => {
+      const [low, high] = this.inputs.length > 1 ? this.inputs : [];
+      const least = Math.max(slider.first, input === high ? low.valueAsNumber : 0);
+      const most = Math.min(slider.last, input === low ? high.valueAsNumber : last);
+      input.value = Math.max(least, Math.min(most, input.valueAsNumber));
+      this.update();
+    };
+    input.ariaLabel = `${this.rule.name} ${slider.field}`;
+    // So that the thumb's centre lies under its stop.
+    input.style.marginLeft = `calc(${percent(this.x(0))} - var(--thumb) / 2)`;
+    input.style.width = `calc(${percent(this.x(last) - this.x(0))} + var(--thumb))`;
+    div("slider", input);
+    return input;
+  }
+
+  makeAxis() {
+    const { stops } = this.rule;
+    const step = (stops.at(-2) - stops[0]) / 8 || 1;
+    const power = 10 ** Math.floor(Math.log10(step));
+    const every = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= step);
+    const axis = div("axis");
+    stops.forEach((stop, index) => {
+      if (Math.abs(stop / every - Math.round(stop / every)) > 1e-6) return;
+      if (index > 1 && stop - stops[index - 1] > every) return; // a far bound, which is not to scale
+      axis.appendChild(span("", figure(stop))).style.left = percent(this.x(index));
+    });
+    return axis;
+  }
+
+  x(stop) {
+    return (stop + 1) / (this.rule.stops.length + 1);
+  }
+
+  restore() {
+    if (this.isSwitch) this.inputs[0].checked = !this.rule.observe;
+    this.rule.sliders.forEach((slider, index) => { this.inputs[index].value = slider.at; });
+    if (document.activeElement === this.reset) this.inputs[0].focus();
+    this.update();
+  }
+
+  update() {
+    const { rule, inputs } = this;
+    const bounds = { low: this.isSwitch && inputs[0].checked ? 3 : -Infinity, high: Infinity };
+    const settings = [];
+    rule.sliders.forEach((slider, index) => {
+      const at = inputs[index].valueAsNumber;
+      bounds[slider.side] = 2 * at + 1;
+      inputs[index].ariaValueText = figure(rule.stops[at]);
+      if (at !== slider.at) settings.push(`${slider.path}=${plain(rule.stops[at])}`);
+    });
+    const moved = this.isSwitch ? inputs[0].checked === rule.observe : settings.length > 0;
+    if (this.isSwitch ? moved : rule.observe) settings.push(`filters.${rule.name}.observe=${!rule.observe}`);
+    const passes = ([low, high]) => low >= bounds.low && high <= bounds.high;
+    this.reset.disabled = !moved;
+    this.showVerdict(passes, settings, moved);
+    if (this.isSwitch) this.drawSwitch(passes);
+    else this.drawHistogram(passes);
+    this.showExamples(this.isSwitch ? ([low]) => low >= 3 : passes, bounds);
+  }
+
+  showVerdict(passes, settings, moved) {
+    const kept = this.cells.filter((cell) => cell.decides && passes(cell.reach));
+    const rollouts = kept.reduce((sum, cell) => sum + cell.rollouts, 0);
+    const tokens = kept.reduce((sum, cell) => sum + cell.tokens, 0);
+    const gap = this.rule.gaps.reduce((sum, each) => sum + (passes(each) ? each[2] : 0), 0);
+    const estimate = this.rule.estimate && (moved || this.rule.observe);
+    const lines = [
+      span("quiet", !settings.length ? "This run keeps" : this.rule.observe ? "Enforced, it would keep" : "A rerun would keep"),
+      span("kept",
+        make("b", {}, (estimate ? "≈ " : "") + count(rollouts)),
+        settings.length ? span("change", signed(rollouts - run.kept)) : ""),
+      span("quiet", `of ${count(run.rollouts)} rollouts${gap ? ", from those stored" : ""}`),
+      span("quiet tokens", `${count(tokens)} tokens${tokens === run.keptTokens ? "" : ` (${signed(tokens - run.keptTokens)})`}`),
+    ];
+    if (gap) lines.push(span("warning gap", `It would first draw or verify up to ${count(gap)} more, which can change this.`));
+    if (estimate) lines.push(span("warning", "An estimate: these scores depend on the bound."));
+    if (!gap && rollouts / run.rollouts < (run.minKeptShare ?? 0)) {
+      lines.push(span("warning", "Under gates.minKeptShare, so nothing is published."));
+    }
+    if (settings.length) lines.push(make("code", {}, settings.map((each) => `--set ${each}`).join(" ")));
+    this.verdict.replaceChildren(...lines);
+  }
+
+  // Rollouts that pass, that only this rule drops, and that are out anyway, by the bar that they fall in.
+  stacks(passes, barOf) {
+    const stacks = new Map();
+    for (const cell of this.cells.filter((each) => each.place >= 0)) {
+      const bar = barOf(cell.place);
+      if (!stacks.has(bar)) stacks.set(bar, { keep: 0, drop: 0, other: 0 });
+      stacks.get(bar)[!cell.decides ? "other" : passes(cell.reach) ? "keep" : "drop"] += cell.rollouts;
+    }
+    return stacks;
+  }
+
+  drawSwitch(passes) {
+    const stacks = this.stacks(passes, (place) => place);
+    const longest = Math.max(1, ...[...stacks.values()].map(total));
+    this.plot.className = "rows";
+    this.plot.replaceChildren(...[["Passes", 3], ["Fails", 1]].flatMap(([label, place]) => {
+      const stack = stacks.get(place) ?? { keep: 0, drop: 0, other: 0 };
+      const row = make("div", { title: inWords(stack) }, ...segments(stack, "width", total(stack) / longest));
+      return [span("", label), row, span("", count(total(stack)))];
+    }));
+  }
+
+  drawHistogram(passes) {
+    const { stops, sliders } = this.rule;
+    // Bar k lies between stops k - 1 and k. A score on a stop joins the side on which it passes.
+    const upper = sliders.length === 1 && sliders[0].side === "high";
+    const stacks = this.stacks(passes, (place) => (this.discrete ? place / 2 : upper ? place >> 1 : (place + 1) >> 1));
+    const tallest = Math.max(1, ...[...stacks.values()].map(total));
+    const bars = [...stacks].map(([bar, stack]) => {
+      const [from, to] = [stops[bar - 1], stops[bar]];
+      const range = bar % 1 ? figure(stops[bar - 0.5])
+        : from === undefined ? `Below ${figure(to)}`
+        : to === undefined ? `Above ${figure(from)}` : `${figure(from)} to ${figure(to)}`;
+      const height = Math.sqrt(total(stack) / tallest);
+      const element = make("div", { className: "bar", title: `${range}: ${inWords(stack)}` }, ...segments(stack, "height", height));
+      element.style.left = percent(this.x(bar - 1));
+      element.style.width = percent(this.x(0));
+      return element;
+    });
+    const marks = sliders.flatMap((slider, index) => {
+      const at = this.inputs[index].valueAsNumber;
+      const edge = (stop) => this.x(stop + (this.discrete ? (slider.side === "low" ? -0.5 : 0.5) : 0));
+      const x = edge(at);
+      const rightwards = sliders.length > 1 ? slider.side === "high" && x < 0.85 || x < 0.15 : x < 0.7;
+      const mark = div(`mark ${slider.side} ${rightwards ? "rightwards" : ""}`, span("", `${slider.field} ${figure(stops[at])}`));
+      const [was, shade] = [div("mark was"), div("shade")];
+      mark.style.left = percent(x);
+      was.style.left = percent(edge(slider.at));
+      Object.assign(shade.style, slider.side === "low" ? { left: 0, width: percent(x) } : { left: percent(x), right: 0 });
+      return [shade, was, mark];
+    });
+    this.plot.role = "img";
+    this.plot.ariaLabel = `Histogram of the scores of ${this.rule.name}`;
+    this.plot.replaceChildren(...marks, ...bars);
+  }
+
+  showExamples(passes, bounds) {
+    const edges = Object.values(bounds).filter(Number.isFinite);
+    const distance = (example) => (edges.length ? Math.min(...edges.map((edge) => Math.abs(example.place - edge))) : 0);
+    const nearest = this.rule.examples.toSorted((a, b) => b.decides - a.decides || distance(a) - distance(b));
+    const near = this.isSwitch ? "" : ", near the bound";
+    this.examples.replaceChildren(...[true, false].map((side) => {
+      const shown = nearest.filter((example) => passes(example.reach) === side).slice(0, SHOWN);
+      return div(
+        side ? "passing" : "failing",
+        make("h4", {}, (side ? "Passing" : "Failing") + near),
+        ...shown.map((example, index) => this.makeExample(example, !index)),
+        shown.length ? "" : make("p", { className: "quiet" }, "None to show."),
+      );
+    }));
+  }
+
+  makeExample(example, open) {
+    const score = this.isSwitch ? "" : make("b", { className: "score" }, example.score === null ? "∞" : figure(example.score));
+    const texts = example.texts.flatMap(([label, start, omitted, end]) => [
+      make("dt", {}, label),
+      make("dd", { dir: "auto" }, start, omitted ? span("omitted", `${count(omitted)} characters left out`) : "", end),
+    ]);
+    const summary = make("summary", {}, score, make("bdi", {}, example.title), span("quiet", example.facts.join(" · ")));
+    return make("details", { open }, summary, make("dl", {}, ...texts));
+  }
+}
+
+const total = (stack) => stack.keep + stack.drop + stack.other;
+
+// YAML reads 1e-7 as text.
+const plain = (value) => (String(value).includes("e") ? value.toExponential().replace(/^(-?\d)e/, "$1.0e") : value);
+
+function inWords({ keep, drop, other }) {
+  return `${count(keep)} kept, ${count(drop)} dropped by this rule alone, ${count(other)} out for another reason`;
+}
+
+function segments(stack, dimension, size) {
+  return Object.entries(stack).filter(([, rollouts]) => rollouts).map(([className, rollouts]) => {
+    const segment = make("i", { className });
+    segment.style[dimension] = percent((size * rollouts) / total(stack));
+    return segment;
+  });
+}
+
+for (const rule of run.rules) new Panel(rule, document.getElementById(`rule-${rule.name}`));

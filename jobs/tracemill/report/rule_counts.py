@@ -1,0 +1,124 @@
+"""Counts for each rule: what every bound would keep, and what it catches that others miss."""
+
+import math
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+from tracemill.core.records import Case, Prompt
+from tracemill.report.dial import Dial, Reach
+from tracemill.report.examples import Examples
+from tracemill.report.standing import Standings
+from tracemill.report.text import visible_line
+from tracemill.rules.duplicate import Duplicate
+from tracemill.spec.dataset import Spec
+from tracemill.spec.filter import Filter
+from tracemill.stages.results import Results
+
+_SAMPLED_SHARDS = 16  # to choose the sliders' stops by; the counts take in every rollout
+_MOST_EXAMPLES = 720  # on the page
+_MOST_EXAMPLES_A_RULE = 160
+_UNMEASURED = -1
+
+
+class Contrast(NamedTuple):
+    """Two rules, on the drawn rollouts that both measured."""
+
+    first: str
+    second: str
+    both: int
+    first_only: int
+    second_only: int
+
+
+class RuleCount:
+    def __init__(self, spec: Spec, item: Filter, dial: Dial) -> None:
+        self.item = item
+        self.description = visible_line(item.rule.describe(item.parts))
+        self.dial = dial
+        self.examples = Examples(spec, item, dial)
+        # Rollouts and tokens, by the score's place, its reach, and whether this rule decides.
+        self.cells: dict[tuple[int, Reach, bool], list[int]] = defaultdict(lambda: [0, 0])
+        self.gaps = Counter[Reach]()
+        self.catches = self.alone = 0  # of the drawn rollouts
+        self.missed_by = Counter[int]()
+        self.shared_with = Counter[int]()
+
+    def for_script(self, most_examples: int) -> dict[str, Any]:
+        rule = self.item.rule
+        return {
+            "name": self.item.name,
+            "observe": self.item.observe,
+            # Its scores are similarities to earlier prompts that passed, so they move with the bound.
+            "estimate": isinstance(rule, Duplicate) and bool(rule.max_similarity),
+            "stops": self.dial.stops,
+            "whole": self.dial.whole,
+            "sliders": self.dial.sliders,
+            "cells": [[at, *reach, int(own), *sums] for (at, reach, own), sums in sorted(self.cells.items())],
+            "gaps": [[*reach, count] for reach, count in sorted(self.gaps.items())],
+            "examples": self.examples.chosen(most_examples),
+        }
+
+
+class RuleCounts:
+    def __init__(self, results: Results) -> None:
+        spec = results.dataset.spec
+        samples: list[list[float]] = [[] for _ in spec.filters]
+        for shard in results.verdict_set.shards[:_SAMPLED_SHARDS]:
+            for verdict in results.storage.verdicts(shard):
+                for sample, score in zip(samples, verdict.scores, strict=True):
+                    if score is not None:
+                        sample.append(score)
+        self._standings = Standings(spec)
+        self._dials = [Dial(spec, item, sample) for item, sample in zip(spec.filters, samples, strict=True)]
+        self.rules = [RuleCount(spec, *pair) for pair in zip(spec.filters, self._dials, strict=True)]
+
+    def add(self, prompt: Prompt, cases: list[Case], *, hidden: bool) -> None:
+        """Takes one teacher's rollouts of a prompt."""
+        for index, reach, count in self._standings.gaps(prompt, cases, self._dials):
+            self.rules[index].gaps[reach] += count
+        for case in cases:
+            standing, scores = self._standings.of(case), case.verdict.scores
+            for index, (rule, score) in enumerate(zip(self.rules, scores, strict=True)):
+                decides, reach = standing.hangs_on(index), rule.dial.reach(score, prompt, case.reply)
+                at = _UNMEASURED
+                if score is not None and not math.isnan(score):
+                    at = reach[0] if reach[0] == reach[1] else rule.dial.place(score)
+                    if not hidden:
+                        rule.examples.offer(case, score, at, reach, decides)
+                sums = rule.cells[at, reach, decides]
+                sums[0] += 1
+                sums[1] += case.verdict.completion_tokens
+            for index in standing.broken if case.reply else ():
+                rule = self.rules[index]
+                rule.catches += 1
+                rule.alone += standing.hangs_on(index)
+                rule.shared_with.update(standing.broken)
+                rule.missed_by.update(
+                    other
+                    for other, score in enumerate(scores)
+                    if score is not None and other not in standing.broken
+                )
+
+    def contrasts(self) -> list[Contrast]:
+        """Each rule beside the one that is most like it, those that observe first."""
+        pairs: dict[frozenset[int], Contrast] = {}
+        for index, rule in sorted(enumerate(self.rules), key=lambda pair: not pair[1].item.observe):
+            if (other := self._most_alike(index)) is not None:
+                twin = self.rules[other]
+                only = twin.missed_by[index], rule.missed_by[other]
+                contrast = Contrast(twin.item.name, rule.item.name, rule.shared_with[other], *only)
+                pairs.setdefault(frozenset((index, other)), contrast)
+        return list(pairs.values())
+
+    def for_script(self) -> list[dict[str, Any]]:
+        most = min(_MOST_EXAMPLES_A_RULE, _MOST_EXAMPLES // max(1, len(self.rules)))
+        return [rule.for_script(most) for rule in self.rules]
+
+    def _most_alike(self, index: int) -> int | None:
+        rule = self.rules[index]
+
+        def likeness(other: int) -> float:
+            both = rule.shared_with[other]
+            return both / (rule.catches + self.rules[other].catches - both)
+
+        return max(sorted(rule.shared_with.keys() - {index}), key=likeness, default=None)
