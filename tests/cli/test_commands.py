@@ -133,8 +133,14 @@ def test_pruning_spares_rollouts_until_told_and_others_files_always(project):
             str(path.relative_to(project.storage)) for path in project.storage.rglob("*") if path.is_file()
         }
 
-    old, new = ({"prompt": {"system": system, "user": "{{ question }}"}} for system in ("Old.", "New."))
     with FakeTeacher() as teacher:
+        old, new = (
+            {
+                "prompt": {"system": name, "user": "{{ question }}"},
+                "teachers": [endpoint(teacher, model=name)],
+            }
+            for name in ("old", "new")
+        )
         project.source(questions(3)).run(teacher, **old)
         rows = project.run(teacher, **new)
         neighbour = project.spec(teacher, storage={"uri": ".tracemill/demo"}, publish={"uri": "other"})

@@ -17,6 +17,7 @@ def test_row_data_is_never_a_template(text):
     [
         ("{{ x.items }}", {"x": {"items": "mine"}}, "mine"),
         ("{{ x | tojson }}", {"x": ["ක", "<b> & it's"]}, '["ක", "<b> & it\'s"]'),
+        ("{{ '%02d' % n }}{{ n ** 2 + 1 }}{{ x | join(', ') ~ '!' }}", {"n": 3, "x": "ab"}, "0310a, b!"),
         ("{{ absent | default('-') }}", {}, "-"),
         ("{% if absent %}yes{% endif %}no", {}, "no"),
     ],
@@ -43,6 +44,9 @@ def test_a_fault_fails_the_row_and_names_the_field(source):
         "{{ 'x' | center(10**10) }}",
         "{{ 'x'.ljust(10**10) }}",
         "{{ '%9999999999s' % 'x' }}",
+        "{{ '{:>9999999999}'.format('x') }}",
+        "{{ ('x' * 99999).replace('x', 'y' * 99999) }}",
+        "{{ (['x'] * 99999) | join('y' * 99999) }}",
         "{% set n = namespace(s='xx') %}{% for a in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}",
         "{% set n = namespace(s='xx') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
     ],

@@ -50,7 +50,7 @@ def test_a_prompt_that_is_too_easy_stops_too(project):
 
 
 def test_an_outage_is_never_a_miss(project, monkeypatch):
-    monkeypatch.setattr("tracemill.teachers.http_engine.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("tracemill.teachers.retries.FIRST_PAUSE_SECONDS", 0.001)
     trouble = [Break(), Refuse(502), Break(how="reset"), Refuse(429)]
     with FakeTeacher(lambda _, nth: trouble[nth] if nth < 4 else "0") as teacher:
         assert len(project.source(questions(1)).run(**agreed(teacher, 4, minCorrect=4))) == 4

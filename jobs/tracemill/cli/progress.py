@@ -1,5 +1,6 @@
 """Shows the workers' progress: a bar on a terminal, a log line now and then elsewhere, and metrics."""
 
+import contextvars
 import sys
 import threading
 import time
@@ -84,7 +85,7 @@ def _every(seconds: float, show: Callable[[], None]) -> Iterator[None]:
             show()
         show()
 
-    thread = threading.Thread(target=repeat, daemon=True)
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[repeat], daemon=True)
     thread.start()
     try:
         yield

@@ -22,6 +22,7 @@ def configure_logs(*, as_json: bool) -> None:
         if as_json
         else structlog.dev.ConsoleRenderer(colors=False, pad_level=False, pad_event_to=0, sort_keys=False)
     )
+    structlog.contextvars.clear_contextvars()
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,

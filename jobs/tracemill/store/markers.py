@@ -10,6 +10,7 @@ from tracemill.store.spans import Span
 class Shard(Struct):
     span: Span
     path: str
+    size: int
 
 
 class SourceFacts(Struct):

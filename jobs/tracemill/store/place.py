@@ -124,7 +124,7 @@ _PASSING_ERRNOS = {errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.EN
 
 def _explained(error: Exception, where: str) -> TracemillError:
     if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return TemporaryError(f"{where}: the local disk is full; free some space and run again")
         passing = error.errno in _PASSING_ERRNOS
         return (TemporaryError if passing else ManifestError)(f"{where}: {error.strerror}")

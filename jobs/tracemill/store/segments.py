@@ -13,7 +13,7 @@ from typing import Generic
 
 from tracemill.store.place import Missing, Place
 from tracemill.store.spans import Span, bucket_of
-from tracemill.store.tables import Record, Table
+from tracemill.store.tables import Damaged, Record, Table
 
 SEGMENT = re.compile(r"(?:arrived|compacted)/([0-9a-f]{3})-([0-9a-f]{3})-[0-9a-f]{32}\.parquet$")
 COMPACT_FROM = 8  # fewer segments than this are not worth writing again
@@ -74,7 +74,11 @@ class Segments(Generic[Record]):
             for start in range(0, len(paths), _DOWNLOADS):
                 batch = paths[start : start + _DOWNLOADS]
                 for path, content in zip(batch, threads.map(self._place.get, batch), strict=True):
-                    yield from self._table.decode(content, f"{self._place.uri}/{path}", light=light)
+                    try:
+                        yield from self._table.decode(content, f"{self._place.uri}/{path}", light=light)
+                    except Damaged:
+                        if not self._table.expendable:
+                            raise
 
     def _write(self, part: str, records: Sequence[Record]) -> None:
         if not records:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,9 +13,9 @@ from tracemill.core.hashing import digest, digest_bytes
 from tracemill.core.records import Prompt, Verdict
 from tracemill.store.markers import Claim, PromptSet, RunRecord, Shard, VerdictSet
 from tracemill.store.packing import pack, unpack_prompt
-from tracemill.store.place import Place
+from tracemill.store.place import Missing, Place
 from tracemill.store.spans import Span
-from tracemill.store.tables import PROMPTS, VERDICTS, PackedPrompt
+from tracemill.store.tables import PROMPTS, VERDICTS, Damaged, PackedPrompt
 
 FORMAT = 1
 
@@ -96,10 +97,12 @@ class Storage:
 
     def filtered_once(self, name: str, make: Callable[[], VerdictSet]) -> VerdictSet:
         path = f"filtered/{name}.json"
-        found = self._once(path, VerdictSet, make)
-        if {shard.path for shard in found.shards} <= self.place.list("verdicts").keys():
-            return found
-        self.place.delete([path])  # someone removed part of it
+        with suppress(Missing):
+            with suppress(Damaged):
+                found, sizes = self.filtered(name), self.place.list("verdicts")
+                if all(sizes.get(shard.path) == shard.size for shard in found.shards):
+                    return found
+            self.place.delete([path])  # part of it is gone or cut off, and can be worked out again
         return self._once(path, VerdictSet, make)
 
     def claim(self, dataset: str, claim: Claim) -> None:
@@ -125,7 +128,7 @@ class Storage:
         path = f"{folder}/{digest_bytes(content)}.parquet"
         if folder != "prompts" or self._stored_prompts.get(path) != len(content):
             self.place.put(path, content)
-        return Shard(span, path)
+        return Shard(span, path, len(content))
 
     def _once(self, path: str, kind: type[Marker], make: Callable[[], Marker]) -> Marker:
         """What is stored at the path. If nothing is, the first writer's value."""
@@ -139,6 +142,6 @@ class Storage:
         try:
             return msgspec.json.decode(self.place.get(path), type=kind)
         except msgspec.DecodeError:
-            raise ManifestError(
+            raise Damaged(
                 f"{self.place.uri}/{path} is damaged; restore it, or delete it and run again"
             ) from None

@@ -16,11 +16,16 @@ from tracemill.core.records import Check, Rollout, Verdict
 Record = TypeVar("Record", bound=Struct)
 
 
+class Damaged(ManifestError):
+    """A stored object is cut off or corrupt."""
+
+
 @dataclass(frozen=True)
 class Table(Generic[Record]):
     record: type[Record]
     schema: pa.Schema  # in the order of the record's fields
     bulky: int = 0  # how many of the last columns hold long text, which a light read leaves out
+    expendable: bool = False  # its records can be worked out again for free
 
     def encode(self, records: Sequence[Record]) -> bytes:
         columns = [pa.array(list(map(attrgetter(field.name), records)), field.type) for field in self.schema]
@@ -42,7 +47,7 @@ class Table(Generic[Record]):
             table = file.read(names, use_threads=False)
             columns = [table[name].to_pylist() for name in names]
         except (pa.ArrowException, OSError, KeyError, UnicodeError):
-            raise ManifestError(
+            raise Damaged(
                 f"{path} is damaged; restore it, or delete it and the next run makes up for what it held"
             ) from None
         return list(itertools.starmap(self.record, zip(*columns, strict=True)))
@@ -81,7 +86,9 @@ ROLLOUTS = Table(
     ),
     bulky=2,
 )
-CHECKS = Table(Check, _schema(digest=_TEXT, draw=_TEXT, gold=_TEXT, outcome=_TEXT, retry_round=_INT))
+CHECKS = Table(
+    Check, _schema(digest=_TEXT, draw=_TEXT, gold=_TEXT, outcome=_TEXT, retry_round=_INT), expendable=True
+)
 VERDICTS = Table(
     Verdict,
     _schema(

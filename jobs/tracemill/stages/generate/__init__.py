@@ -5,6 +5,8 @@ import math
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from tracemill.spec.orders import Generated, Prepared
 from tracemill.stages.generate.drawing import Drawing
 from tracemill.stages.generate.progress import Progress
@@ -13,7 +15,6 @@ from tracemill.stages.generate.writer import Writer
 from tracemill.stages.ledger import Ledger
 from tracemill.stages.run import Run
 from tracemill.stages.survey import Survey
-from tracemill.store.markers import Shard
 from tracemill.store.spans import split_buckets
 from tracemill.teachers.base import Setting
 
@@ -69,7 +70,7 @@ async def _generate(
     workers, index = (1, 0) if part is None else (teacher.backend.shard_count, part)
     span = split_buckets(workers)[index]
     shards = [
-        Shard(shard.span.within(span), shard.path) for shard in prompt_set.shards if shard.span.meets(span)
+        replace(shard, span=shard.span.within(span)) for shard in prompt_set.shards if shard.span.meets(span)
     ]
 
     if part is None and not teacher.budget:

@@ -10,9 +10,10 @@ from prometheus_client.registry import Collector
 from tracemill.core.errors import ManifestError
 from tracemill.spec.dataset import TraceDataset
 from tracemill.stages.generate.progress import Progress
+from tracemill.teachers.vllm import Vllm
 
 _PREFIX = "tracemill_generate_"
-_LABELS = ["dataset", "teacher"]
+_LABELS = ["dataset_namespace", "dataset", "teacher"]
 _REPLY_SECONDS = (0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1200, 2400)
 
 # By the metric's name: the field of Progress, and the help text.
@@ -46,7 +47,7 @@ def serve_metrics(
         registry=registry,
     )
     for teacher, progress in workers.items():
-        progress.judging, progress.on_reply = True, seconds.labels(dataset.name, teacher).observe
+        progress.judging, progress.on_reply = True, seconds.labels(*_labels(dataset, teacher)).observe
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:
@@ -58,14 +59,26 @@ def serve_metrics(
         server.server_close()
 
 
+def _labels(dataset: TraceDataset, teacher: str) -> list[str]:
+    return [dataset.metadata.namespace or "", dataset.name, teacher]
+
+
 class _Live(Collector):
     def __init__(self, dataset: TraceDataset, workers: Mapping[str, Progress]) -> None:
-        self._workers = [([dataset.name, teacher], progress) for teacher, progress in workers.items()]
+        self._workers = [(_labels(dataset, teacher), progress) for teacher, progress in workers.items()]
+        self._chips = GaugeMetricFamily(
+            f"{_PREFIX}accelerator_chips", "TPU chips or GPUs that this worker's vLLM holds.", labels=_LABELS
+        )
+        for teacher in workers:
+            backend = dataset.spec.teacher(teacher).backend
+            chips = backend.chips if isinstance(backend, Vllm) and backend.hardware else 0
+            self._chips.add_metric(_labels(dataset, teacher), chips)
         # Each series starts at zero, or `rate` would miss its first step.
         rules = [("dropped", item.name) for item in dataset.spec.filters if not item.observe]
         self._no_verdicts = dict.fromkeys([("kept", None), ("failed", None), *rules], 0)
 
     def collect(self) -> Iterator[Metric]:
+        yield self._chips
         for kind, metrics in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, text) in metrics.items():
                 family = kind(_PREFIX + name, text, labels=_LABELS)

@@ -1,0 +1,156 @@
+"""Jinja's sandbox, with bounds on time and size. It raises TimeoutError or OverflowError past one."""
+
+import functools
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextvars import ContextVar
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined, Template, nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from tracemill.core import limits
+
+_deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))
+
+_PADDERS = {"center", "ljust", "rjust", "zfill", "indent", "expandtabs", "batch", "slice"}
+_FIELD_WIDTH = re.compile(r"(?:%[-#0 +.]*|:[^{}\d]{0,4})(\d{7,})")
+
+
+def parse(source: str) -> nodes.Template:
+    return _JINJA.parse(source)
+
+
+def compile_tree(tree: nodes.Template) -> Template:
+    return _JINJA.from_string(_Guards().visit(tree).set_environment(_JINJA))  # type: ignore[arg-type]
+
+
+def render(compiled: Template, values: Mapping[str, Any]) -> str:
+    _deadline.set(time.monotonic() + limits.TEMPLATE_SECONDS)
+    pieces, size = [], 0
+    for piece in compiled.generate(values):
+        pieces.append(piece)
+        _check_size(size := size + len(piece))
+    return "".join(pieces)
+
+
+def _check_size(size: int) -> None:
+    if size > limits.TEMPLATE_OUTPUT_CHARS:
+        raise OverflowError(f"its output is over {limits.TEMPLATE_OUTPUT_CHARS:,} characters")
+
+
+def _check_time() -> None:
+    if time.monotonic() > _deadline.get():
+        raise TimeoutError(f"it ran for over {limits.TEMPLATE_SECONDS} s")
+
+
+def _growth(name: str, arguments: Sequence[Any]) -> int:
+    """About how large the result would be, for the operations that can exhaust memory in one step."""
+    texts = [item for item in arguments if isinstance(item, str)]
+    numbers = [item for item in arguments if isinstance(item, int)]
+    sizes = [len(item) for item in arguments if isinstance(item, str | list | tuple)]
+    if name == "*" and numbers and sizes:
+        return numbers[0] * sizes[0]
+    if name == "**" and len(numbers) == 2:
+        return 1000 * numbers[0].bit_length() * numbers[1]  # digits cost far more than characters
+    if name in _PADDERS:
+        return max(numbers, default=0)
+    if name in ("%", "format") and texts:
+        return max(map(int, _FIELD_WIDTH.findall(texts[0])), default=0)
+    if name == "replace" and len(texts) == 3:
+        return texts[0].count(texts[1]) * len(texts[2])
+    return sizes[0] * sizes[1] if name == "join" and len(sizes) > 1 else 0
+
+
+def _sized(value: Any) -> Any:
+    if isinstance(value, Sized) and not isinstance(value, StrictUndefined):
+        _check_size(len(value))
+    return value
+
+
+def _timed(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+def _bounded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def bounded(*arguments: Any, **named: Any) -> Any:
+        _check_size(_growth(name, [*arguments, *named.values()]))
+        return _sized(function(*arguments, **named))
+
+    return bounded
+
+
+class _Guards(NodeTransformer):
+    """Adds checks where the sandbox has no hook."""
+
+    def visit_For(self, loop: nodes.For) -> nodes.Node:
+        loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
+        return self.generic_visit(loop)
+
+    def visit_Concat(self, joined: nodes.Concat) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(joined), "_sized", [], [], None, None, lineno=joined.lineno)
+
+
+class _Absent(StrictUndefined):
+    """A column that this row lacks acts as null does: false in a test, an error when shown."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return other is None
+
+    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+        return other is not None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "+", "%"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        _check_size(_growth(operator, [left, right]))
+        return _sized(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_time()
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
+        _check_size(_growth(getattr(method, "__name__", ""), [getattr(method, "__self__", None), *args]))
+        return _sized(super().call(context, function, *args, **kwargs))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # In data, `row.items` means the field of that name, not the method of dict.
+        if isinstance(obj, dict) and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+def _shown(value: object) -> object:
+    if value is None:
+        raise ValueError("it shows a null value")
+    return value
+
+
+def _to_json(value: object, indent: int | None = None) -> str:
+    """Jinja's own escapes <, & and ' for HTML, which a teacher would have to read."""
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, indent=indent and min(indent, 16))
+
+
+def _environment() -> Environment:
+    jinja = _Sandbox(undefined=_Absent, finalize=_shown, optimized=False)
+    jinja.globals = {name: jinja.globals[name] for name in ("range", "dict", "namespace")}
+    filters = jinja.filters | {"tojson": _to_json}
+    jinja.filters = {name: _bounded(name, function) for name, function in filters.items()}
+    jinja.filters |= {"_timed": _timed, "_sized": _sized}
+    return jinja
+
+
+_JINJA = _environment()
