@@ -1,6 +1,7 @@
 """The real worker processes."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -61,7 +62,7 @@ def test_a_killed_worker_is_replaced_and_its_start_does_not_count():
     MATH.check_gold(HALF)
     for worker in workers():
         worker.kill()
-    until(lambda: not workers())
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)  # the pool is left to find out
     assert Math(gold="answer", timeoutSeconds=0.3).verify("0.5", HALF) == "correct"
 
 

@@ -20,7 +20,8 @@ _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$,;]|\\[][(), ]|\\q?quad|\\text|[{}]|
 _TAG = re.compile(rf"<answer>((?:(?!</?answer>).){{0,{LONGEST_STATEMENT}}})(?:</answer>|\Z)", re.I | re.S)
 _ANNOUNCEMENT = re.compile(
     r"""
-      \banswer (?:\ (?:to|for)\ [^.:\n]{1,60}?)? [*_]{0,2}\ (?:is|would\ be|should\ be|must\ be|will\ be)\b
+      \banswer (?:\ (?:to|for|among|based\ on)\ [^.:\n]{1,60}?)?
+        [*_]{0,2}\ (?:is|would\ be|should\ be|must\ be|will\ be)\b
     | \banswers\ are\b
     | \b(?:correct|right|best|closest)\ (?:option|choice|statement|one)\ is\b
     | (?<![a-z])answers? [*_"}\ ]{0,3} [:：=]

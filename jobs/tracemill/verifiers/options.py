@@ -38,7 +38,10 @@ _DENIAL = re.compile(
     r"|n't|නොවේ|(?<!නි)වැරදි"
 )
 _DENIED_AFTER = re.compile(r"is (?:not|incorrect|wrong)\b|isn't|නොවේ|වැරදි")
-_NONE_FITS = re.compile(r"(?i)none\b|neither\b|not (?:listed|among|one of|in the)\b")
+_NONE_FITS = re.compile(
+    r"(?i)^(?:none|neither|not (?:listed|among|one of|in the))\b"
+    r"|\bnot (?:among|one of|in) the (?:\w+ )?(?:options|choices)\b"
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Options:
             text = unwrapped(tidy(statement.text)).strip("*_ ")
             if positions := self._read(text, statement):
                 return positions.pop() if len(positions) == 1 and not positions & withdrawn else None
-            if statement.kind == "announced" and _NONE_FITS.match(text):
+            if statement.kind == "announced" and _NONE_FITS.search(text):
                 return None
             if statement.kind == "announced" and text.startswith("not "):
                 withdrawn |= self._read(text.removeprefix("not "), statement)
