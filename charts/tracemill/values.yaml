@@ -55,3 +55,16 @@ defaults:
   vllm:
     tpuImage: docker.io/vllm/vllm-tpu:v0.32.0
     gpuImage: docker.io/vllm/vllm-openai:v0.32.0
+
+# See docs/metrics.md. Choose the one way that your Prometheus finds its targets.
+monitoring:
+  prometheusOperator: false # a ServiceMonitor, a PodMonitor and a PrometheusRule
+  googleManagedPrometheus: false # PodMonitorings and ClusterRules
+  annotations: false # prometheus.io/scrape on the pods
+  alerts: true # with either of the first two
+  interval: 30s
+  labels: {} # for these objects, such as the `release` label that kube-prometheus-stack selects by
+  dashboard: # a ConfigMap for Grafana's sidecar
+    install: true
+    namespace: "" # the release's
+    labels: {grafana_dashboard: "1"}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import kopf
+from prometheus_client import start_http_server
 from pydantic import ValidationError
 
 from tracemill import __version__
@@ -15,13 +16,14 @@ from tracemill.spec.dataset import GROUP, VERSION
 from tracemill_operator import names
 from tracemill_operator.api import Api
 from tracemill_operator.controller import WORKERS, Controller
+from tracemill_operator.metrics import registry_for
 from tracemill_operator.settings import Settings
 
 HEALTH_PORT = 8080
 _CHILDREN = [("batch", "v1", "jobs"), ("", "v1", "pods")]
 
 
-def _handlers(controller: Controller, api: Api) -> kopf.OperatorRegistry:
+def _handlers(controller: Controller) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)
 
@@ -35,11 +37,11 @@ def _handlers(controller: Controller, api: Api) -> kopf.OperatorRegistry:
     for group, version, plural in _CHILDREN:
         kopf.on.event(group, version, plural, id=plural, registry=registry)(child_changed)
 
-    @kopf.on.probe(id="apiCalls", registry=registry)
-    async def probe(**_: Any) -> dict[str, int]:
+    @kopf.on.probe(id="datasets", registry=registry)
+    async def probe(**_: Any) -> int:
         if controller.is_hung:
             raise kopf.PermanentError("a pass has hung")
-        return dict(api.calls)
+        return len(controller.standings)
 
     return registry
 
@@ -57,11 +59,12 @@ def _kopf_settings() -> kopf.OperatorSettings:
 async def _operate(settings: Settings) -> None:
     api = Api(WORKERS)
     controller = Controller(api, settings)
+    start_http_server(names.METRICS_PORT, registry=registry_for(controller, api))
     log.info("starting", version=__version__, namespaces=settings.namespaces or "all")
     async with asyncio.TaskGroup() as tasks:
         working = tasks.create_task(controller.run())
         await kopf.operator(
-            registry=_handlers(controller, api),
+            registry=_handlers(controller),
             settings=_kopf_settings(),
             standalone=True,
             clusterwide=not settings.namespaces,

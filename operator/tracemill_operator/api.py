@@ -40,7 +40,7 @@ class Api:
             config.load_kube_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
         configuration.connection_pool_maxsize = threads
         self._client = client.ApiClient(configuration)
-        self.calls: Counter[str] = Counter()
+        self.calls: Counter[tuple[str, Kind]] = Counter()
 
     def find(self, kind: Kind, namespace: str, name: str) -> Json | None:
         try:
@@ -78,7 +78,7 @@ class Api:
         body: Json | None = None,
         query: dict[str, str] | None = None,
     ) -> Json:
-        self.calls[f"{method} {kind}"] += 1
+        self.calls[method, kind] += 1
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         request = self._client.param_serialize(
             method,

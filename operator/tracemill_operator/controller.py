@@ -15,6 +15,7 @@ from typing import NamedTuple
 import structlog
 
 from tracemill.core.logs import log
+from tracemill.spec.dataset import Gates, TraceDataset
 from tracemill_operator import names
 from tracemill_operator.api import Api, ApiError
 from tracemill_operator.observed import Json, Object, Pod
@@ -35,9 +36,15 @@ class Key(NamedTuple):
     name: str
 
 
+class Standing(NamedTuple):
+    status: Status
+    gates: Gates | None  # an invalid recipe has none
+
+
 class Controller:
     def __init__(self, api: Api, settings: Settings) -> None:
-        self.statuses: dict[Key, Status] = {}  # changed only on the event loop; copy it to read elsewhere
+        self.standings: dict[Key, Standing] = {}  # changed only on the event loop; copy it to read elsewhere
+        self.failed_passes = 0
         self._api, self._settings = api, settings
         self._queue: asyncio.Queue[Key] = asyncio.Queue()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
@@ -106,7 +113,7 @@ class Controller:
         now = datetime.now(UTC).replace(microsecond=0)
         seen = await asyncio.to_thread(observe, self._api, *key, now, preempted)
         if seen is None:
-            for view in (self.statuses, self._reads, self._preempted):
+            for view in (self.standings, self._reads, self._preempted):
                 view.pop(key, None)
             return
         family = [seen.resource, *seen.ancestors.values()]
@@ -115,7 +122,9 @@ class Controller:
             self._look(key, GATHER_SECONDS)
         self._reads[key] = reads
         decision = await asyncio.to_thread(reconcile, self._api, seen, self._settings)
-        self.statuses[key] = decision.status
+        recipe = seen.resource.parsed
+        gates = recipe.spec.gates if isinstance(recipe, TraceDataset) else None
+        self.standings[key] = Standing(decision.status, gates)
         for uid in preempted:
             del self._preempted[key][uid]
         self._look(key, RESTLESS_SECONDS if decision.restless else RESYNC_SECONDS * random.uniform(0.5, 1))
@@ -126,6 +135,7 @@ class Controller:
             HTTPStatus.NOT_FOUND,
         )
         if not overtaken:
+            self.failed_passes += 1
             log.error("the pass failed, and will be repeated", cause=f"{type(error).__name__}: {error}")
         self._failures[key] += 1
         self._look(key, min(_LONGEST_BACKOFF_SECONDS, GATHER_SECONDS * 2 ** min(self._failures[key], 10)))

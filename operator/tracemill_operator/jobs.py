@@ -14,6 +14,7 @@ from tracemill_operator.settings import Settings
 
 _USER = 65532
 _ORDER_FOLDER, _ORDER_FILE = "/etc/tracemill", "order.json"
+_CPUS = "TRACEMILL_CPUS"
 _PLACES = {"HOME": "/tmp", "HF_HOME": "/tmp/huggingface", "USER": "tracemill"}
 
 
@@ -40,8 +41,10 @@ def build_job(name: str, stage: Stage, order: Order, settings: Settings, owner_u
     }
     # An annotation becomes a file with no further object to create, and nothing expands its text.
     carried = {names.ORDER_ANNOTATION: order.model_dump_json(by_alias=True, exclude_defaults=True)}
+    # With no port named, Prometheus scrapes each one that the pod declares: the worker's and vLLM's.
+    scraped = {"prometheus.io/scrape": "true"} if teacher and settings.scrape_annotations else {}
     template = {
-        "metadata": {"labels": dict(labels), "annotations": pod.annotations | carried},
+        "metadata": {"labels": dict(labels), "annotations": scraped | pod.annotations | carried},
         "spec": _pod_spec(stage, order, pod, settings, teacher),
     }
     return {
@@ -131,7 +134,7 @@ def _worker(
         "imagePullPolicy": None if own_image or pod.image else settings.image_pull_policy,
         "command": ["tracemill"],
         "args": [*arguments, "--metrics-port", str(names.METRICS_PORT)] if teacher else arguments,
-        "env": environment(_PLACES, pod.env, secrets_for(stage, order)),
+        "env": [*_cpus(pod), *environment(_PLACES, pod.env, secrets_for(stage, order))],
         "envFrom": credentials and [{"secretRef": {"name": credentials}}],
         "ports": teacher and [{"name": "metrics", "containerPort": names.METRICS_PORT}],
         "resources": pod.resources,
@@ -147,6 +150,15 @@ def _worker(
         ],
     }
     return _stated(container)
+
+
+def _cpus(pod: Pod) -> list[Json]:
+    """How many processes a stage may start. With no limit, `limits.cpu` would be the whole node."""
+    if any(variable.name == _CPUS for variable in pod.env):
+        return []
+    limited = "cpu" in ((pod.resources or {}).get("limits") or {})
+    source = {"resource": "limits.cpu" if limited else "requests.cpu"}
+    return [{"name": _CPUS, "valueFrom": {"resourceFieldRef": source}}]
 
 
 def _stated(fields: Json) -> Json:

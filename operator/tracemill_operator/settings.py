@@ -30,6 +30,7 @@ class Settings(Model):
     storage: Storage = Storage()
     pod: Pod = Pod()
     vllm: VllmDefaults = VllmDefaults()
+    scrape_annotations: bool = False
     retries: Annotated[int, Field(ge=0)] = 6
     keep_seconds: Annotated[int, Field(ge=0)] = 86400
     stuck_seconds: Annotated[int, Field(ge=1)] = 600

@@ -6,41 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from cluster.harness import ACCESS_KEY, NAMESPACE, SECRET_KEY, STAND_INS, Cluster
+from cluster.harness import ACCESS_KEY, NAMESPACE, SECRET_KEY, Cluster, server
 
 MARK = "tracemill.dev/disposable"
 TPU_LABELS = [
     "cloud.google.com/gke-tpu-accelerator=tpu-v5-lite-podslice",
     "cloud.google.com/gke-tpu-topology=2x2",
 ]
-RESTRICTED = {
-    "runAsNonRoot": True,
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.timeout(900))
-
-
-def server(name, command, ports, env=None):
-    container = {
-        "name": name,
-        "image": STAND_INS,
-        "imagePullPolicy": "IfNotPresent",
-        "command": command,
-        "env": [{"name": key, "value": value} for key, value in (env or {}).items()],
-        "readinessProbe": {"tcpSocket": {"port": ports[-1]}, "periodSeconds": 2},
-        "securityContext": RESTRICTED,
-    }
-    head = {"apiVersion": "v1", "metadata": {"name": name, "labels": {"app": name}}}
-    pod = {"containers": [container], "enableServiceLinks": False, "terminationGracePeriodSeconds": 1}
-    service = {"selector": {"app": name}, "ports": [{"name": f"port-{port}", "port": port} for port in ports]}
-    return head | {"kind": "Pod", "spec": pod}, head | {"kind": "Service", "spec": service}
 
 
 def secret(name, **values):
@@ -82,16 +60,21 @@ def set_up(cluster):
     cluster.kubectl("wait", "--for=condition=Ready", "--timeout=180s", "pod/minio", "pod/teacher")
 
 
+def connect(kubeconfig):
+    cluster = Cluster(kubeconfig)
+    if "kube-system" not in cluster.kubectl("get", "namespaces", "-l", f"{MARK}=true", "-o", "name"):
+        pytest.exit(f"refusing a cluster whose namespace kube-system lacks the label {MARK}=true", 2)
+    set_up(cluster)
+    return cluster
+
+
 @pytest.fixture(scope="session")
 def cluster():
     # Never the default kubeconfig, which may lead to production.
     kubeconfig = os.environ.get("TRACEMILL_TEST_KUBECONFIG")
     if not kubeconfig:
         pytest.skip("TRACEMILL_TEST_KUBECONFIG is not set; scripts/cluster-tests.sh starts a cluster")
-    cluster = Cluster(kubeconfig)
-    if "kube-system" not in cluster.kubectl("get", "namespaces", "-l", f"{MARK}=true", "-o", "name"):
-        pytest.exit(f"refusing a cluster whose namespace kube-system lacks the label {MARK}=true", 2)
-    set_up(cluster)
+    cluster = connect(kubeconfig)
     yield cluster
     cluster.close()
 

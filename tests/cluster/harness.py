@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
+import yaml
 from kubernetes import client, config
 from obstore.store import S3Store
 
@@ -33,6 +34,13 @@ VALUES = {
     },
 }
 
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
 _PATHS = {"tracedatasets": "/apis/tracemill.dev/v1alpha1", "jobs": "/apis/batch/v1"}
 
 
@@ -42,6 +50,33 @@ def until(probe, what, explain=lambda: ""):
     while not (found := probe()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}\n{explain()}"
         time.sleep(0.25)
+    return found
+
+
+def server(name, command, ports, env=None):
+    container = {
+        "name": name,
+        "image": STAND_INS,
+        "imagePullPolicy": "IfNotPresent",
+        "command": command,
+        "env": [{"name": key, "value": value} for key, value in (env or {}).items()],
+        "readinessProbe": {"tcpSocket": {"port": ports[-1]}, "periodSeconds": 2},
+        "securityContext": RESTRICTED,
+    }
+    head = {"apiVersion": "v1", "metadata": {"name": name, "labels": {"app": name}}}
+    pod = {"containers": [container], "enableServiceLinks": False, "terminationGracePeriodSeconds": 1}
+    service = {"selector": {"app": name}, "ports": [{"name": f"port-{port}", "port": port} for port in ports]}
+    return head | {"kind": "Pod", "spec": pod}, head | {"kind": "Service", "spec": service}
+
+
+def rendered_chart(*settings):
+    """The chart's objects, by kind."""
+    command = ["helm", "template", "tracemill", CHART, "--namespace", NAMESPACE, "--kubeconfig", os.devnull]
+    done = subprocess.run([*command, *(f"--set={each}" for each in settings)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = {}
+    for each in filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader)):
+        found.setdefault(each["kind"], []).append(each)
     return found
 
 
@@ -72,10 +107,21 @@ class Cluster:
     def read(self, kind, **selectors):
         """A list of objects. Polling through kubectl would take the CPU that the pods need."""
         path = f"{_PATHS.get(kind, '/api/v1')}/namespaces/{NAMESPACE}/{kind}"
+        return self.call("GET", path, **selectors)["items"]
+
+    def call(self, method, path, patch=None, **query):
         request = self._api.param_serialize(
-            "GET", path, query_params=list(selectors.items()), auth_settings=["BearerToken"]
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Content-Type": "application/merge-patch+json"},
+            body=patch,
+            auth_settings=["BearerToken"],
         )
-        return json.loads(self._api.call_api(*request, _request_timeout=30).read())["items"]
+        response = self._api.call_api(*request, _request_timeout=30)
+        content = response.read()
+        assert response.status == 200, content
+        return json.loads(content)
 
     def url(self, target, port):
         """Where this machine reaches a port of `service/NAME`, `deployment/NAME` or `pod/NAME`."""
@@ -123,6 +169,9 @@ class Cluster:
     def allow(self, tag, count):
         """Lets the teacher answer only this many of the prompts with a tag."""
         self.fetch("service/teacher", 8002, f"/{tag}/{count}", "PUT")
+
+    def refuse_once(self, tag):
+        self.fetch("service/teacher", 8002, f"/{tag}", "POST")
 
     def teaching(self, tag):
         """`asked`: how often each prompt with a tag was sent. `answered`: those that were let through."""

@@ -6,6 +6,7 @@ import pytest
 
 from cluster.harness import STAND_INS, until
 from cluster.recipes import ENDPOINT, TEACHER_URL, expected_rows, longer_than, on_tpu, simple
+from support.argocd import health
 
 pytestmark = pytest.mark.cluster
 
@@ -95,6 +96,7 @@ def test_describe_gives_the_cause(datasets, name):
     status = dataset.wait_reason(case.reason, case.phase)
     holding = [condition["type"] for condition in status["conditions"] if condition["status"] == "True"]
     assert holding == ["Stalled" if case.stalled else "Reconciling"]
+    assert health(dataset.body)[0] == ("Degraded" if case.stalled else "Progressing")
     described = until(lambda: f"Warning  {case.reason}" in (text := dataset.describe()) and text, "the event")
     assert [word for word in case.words if word not in described] == []
     assert "wrong-key" not in described.replace(dataset.name, "")

@@ -6,8 +6,10 @@ import json
 import pytest
 import yaml
 
+from cluster.conftest import MARK, connect
 from cluster.harness import NAMESPACE, ROOT, Dataset, until
 from cluster.recipes import ENDPOINT, on_tpu
+from support.argocd import health
 from tracemill.core.hashing import digest
 from tracemill.spec.load import load_manifests, parse_dataset
 from tracemill_operator.render import render_jobs
@@ -80,6 +82,15 @@ def test_rendered_jobs_are_valid_and_only_a_tpu_server_needs_root(cluster):
     assert refused == ["tpu"]
 
 
+def test_these_tests_refuse_a_cluster_that_is_not_marked(cluster):
+    cluster.kubectl("label", "namespace", "kube-system", f"{MARK}-")
+    try:
+        with pytest.raises(pytest.exit.Exception, match="refusing"):
+            connect(cluster.kubeconfig)
+    finally:
+        cluster.kubectl("label", "namespace", "kube-system", f"{MARK}=true")
+
+
 def test_explain_and_get(cluster, started, unique):
     assert "0 is greedy" in cluster.kubectl("explain", "td.spec.teachers.sampling.temperature")
     dataset = started(Dataset(cluster, unique("listed"), SPEC))
@@ -87,6 +98,7 @@ def test_explain_and_get(cluster, started, unique):
     head, row = cluster.kubectl("get", "td", dataset.name).splitlines()
     assert head.split() == ["NAME", "PHASE", "PROGRESS", "KEPT", "REASON", "AGE"]
     assert row.split()[:2] == [dataset.name, "Suspended"]
+    assert health(dataset.body)[0] == "Suspended"
 
 
 def may(cluster, verb, resource, namespace=NAMESPACE):
@@ -102,15 +114,6 @@ def test_the_operator_has_no_more_rights_than_it_needs(cluster):
     assert not may(cluster, "create", "jobs", "default")
     assert not may(cluster, "get", "secrets")
     assert not may(cluster, "patch", "tracedatasets")
-
-
-@pytest.mark.parametrize(
-    ("setting", "words"), [("jobs.retrys=1", "retrys"), ("defaults.storage.uri=bucket", "uri")]
-)
-def test_helm_refuses_bad_values(cluster, setting, words):
-    done = cluster.run("helm", "template", ROOT / "charts/tracemill", "--set", setting, check=False)
-    assert done.returncode
-    assert words in done.stderr
 
 
 def test_helm_keeps_the_crd_and_upgrades_it_and_can_serve_every_namespace(cluster, started, unique):

@@ -1,4 +1,4 @@
-"""The three kinds of recipe, from one `kubectl apply`: plain, with images, and a chain with restricted rows."""
+"""Three kinds of recipe from one `kubectl apply`: plain, with images, and a chain with restricted rows."""
 
 import io
 import json
@@ -9,6 +9,7 @@ from PIL import Image
 
 from cluster.harness import BUCKET, STAND_INS, Dataset
 from cluster.recipes import ENDPOINT, on_tpu
+from support.argocd import health
 
 pytestmark = pytest.mark.cluster
 
@@ -155,6 +156,7 @@ def test_the_operator_leaves_no_drift(datasets):
     assert body["spec"] == datasets["plain"].spec
     assert list(body["metadata"]["annotations"]) == ["kubectl.kubernetes.io/last-applied-configuration"]
     assert not {"labels", "finalizers"} & body["metadata"].keys()
+    assert health(body)[0] == "Healthy"
 
 
 def test_images_are_published_byte_for_byte(datasets):

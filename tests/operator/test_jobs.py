@@ -39,7 +39,8 @@ def expanded(text):
 
 
 def secrets_of(container):
-    return {each["valueFrom"]["secretKeyRef"]["name"] for each in container["env"] if "valueFrom" in each}
+    sources = (each.get("valueFrom", {}) for each in container["env"])
+    return {source["secretKeyRef"]["name"] for source in sources if "secretKeyRef" in source}
 
 
 def ref(name):
@@ -196,3 +197,27 @@ def test_storage_may_be_on_a_volume():
 def test_every_pods_host_name_is_a_dns_label(dataset, teacher):
     name = names.job_name(dataset, "generate", teacher, "0" * 32)
     assert re.fullmatch(r"[a-z0-9][-a-z0-9]{0,62}", f"{name}-1023")
+
+
+@pytest.mark.parametrize(
+    ("pod", "source"),
+    [
+        ({}, {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}),
+        (
+            {"resources": {"limits": {"cpu": 4}}},
+            {"valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
+        ),
+        ({"env": [{"name": "TRACEMILL_CPUS", "value": "3"}]}, {"value": "3"}),
+    ],
+)
+def test_a_job_is_told_its_cores(pod, source):
+    (worker,) = pod_of(rendered(pod=pod)["filter"])["containers"]
+    named = {"name": "TRACEMILL_CPUS"}
+    assert [each for each in worker["env"] if named.items() <= each.items()] == [named | source]
+
+
+@pytest.mark.parametrize(("wanted", "annotated"), [(True, ["tpu"]), (False, [])])
+def test_only_generate_pods_ask_to_be_scraped(wanted, annotated):
+    jobs = rendered({"scrapeAnnotations": wanted})
+    annotations = {name: job["spec"]["template"]["metadata"]["annotations"] for name, job in jobs.items()}
+    assert [name for name in jobs if "prometheus.io/scrape" in annotations[name]] == annotated

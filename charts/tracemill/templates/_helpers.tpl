@@ -37,5 +37,6 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $_ = set $settings "image" (include "tracemill.image" .) -}}
 {{- $_ = set $settings "imagePullPolicy" .Values.image.pullPolicy -}}
 {{- $_ = set $settings "namespaces" (include "tracemill.namespaces" . | fromJsonArray) -}}
+{{- $_ = set $settings "scrapeAnnotations" .Values.monitoring.annotations -}}
 {{- toPrettyJson $settings -}}
 {{- end -}}

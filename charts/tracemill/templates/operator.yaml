@@ -33,6 +33,10 @@ spec:
         {{- with .Values.operator.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations:
         tracemill.dev/settings: {{ include "tracemill.settings" . | sha256sum | quote }}
+        {{- if .Values.monitoring.annotations }}
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9090"
+        {{- end }}
         {{- with .Values.operator.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ include "tracemill.name" . }}-operator
@@ -60,6 +64,7 @@ spec:
           command: [python, -m, tracemill_operator, /etc/tracemill/settings.json]
           ports:
             - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 9090}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 2

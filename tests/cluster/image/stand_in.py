@@ -1,8 +1,9 @@
 """The servers that cluster tests talk to.
 
 `teacher` answers on port 8000, and on 8001 only to the key `right-key`. A prompt is `TAG|ANSWER`, and the
-reply is ANSWER. On port 8002, `PUT /TAG/N` lets only N prompts with that tag be answered (the rest wait), and
-`GET /TAG` tells what was asked. `relay` passes a pod's port on to that teacher.
+reply is ANSWER. On port 8002, `PUT /TAG/N` lets only N prompts with that tag be answered (the rest wait),
+`POST /TAG` has the next one refused with a 429, and `GET /TAG` tells what was asked.
+`relay` passes a pod's port on to that teacher, but for `/metrics`, which has some of vLLM 0.32's series.
 """
 
 import asyncio
@@ -13,18 +14,33 @@ from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 TEACHER = "teacher.tracemill-test.svc.cluster.local"
+VLLM_SERIES = {
+    "num_requests_running": "gauge",
+    "num_requests_waiting": "gauge",
+    "kv_cache_usage_perc": "gauge",
+    "num_preemptions_total": "counter",
+    "generation_tokens_total": "counter",
+}
+METRICS = "HTTP/1.0 200 OK\r\nContent-Type: text/plain; version=0.0.4\r\n\r\n" + "".join(
+    f'# TYPE vllm:{name} {kind}\nvllm:{name}{{engine="0",model_name="org/model"}} 0.0\n'
+    for name, kind in VLLM_SERIES.items()
+)
 
 lock = threading.Lock()
 asked = defaultdict(Counter)
 allowed = {}
+to_refuse = set()
 held = defaultdict(dict)
 
 
 def answer(prompt, _):
-    from teacher import Say
+    from teacher import Refuse, Say
 
     tag, _, reply = prompt.partition("|")
     with lock:
+        if tag in to_refuse:
+            to_refuse.remove(tag)
+            return Refuse(429, "Too many requests.")
         asked[tag][reply] += 1
         turn = held[tag].setdefault(reply, threading.Event())
         open_turns(tag)
@@ -42,6 +58,11 @@ class Control(BaseHTTPRequestHandler):
         with lock:
             allowed[tag] = int(count)
             open_turns(tag)
+        self.do_GET()
+
+    def do_POST(self):
+        with lock:
+            to_refuse.add(self.path.split("/")[1])
         self.do_GET()
 
     def do_GET(self):
@@ -73,7 +94,13 @@ async def relay(port):
             writer.close()
 
     async def connect(reader, writer):
+        head = await reader.read(2**16)
+        if head.startswith(b"GET /metrics "):
+            writer.write(METRICS.encode())
+            writer.close()
+            return
         far_reader, far_writer = await asyncio.open_connection(TEACHER, 8000)
+        far_writer.write(head)
         await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer), return_exceptions=True)
 
     await (await asyncio.start_server(connect, "0.0.0.0", port)).serve_forever()

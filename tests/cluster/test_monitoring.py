@@ -1,0 +1,137 @@
+"""A real Prometheus scrapes a real run, and answers the dashboard's queries."""
+
+import json
+from urllib.error import URLError
+from urllib.parse import urlencode
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from cluster.harness import CHART, NAMESPACE, rendered_chart, server, until
+from cluster.recipes import PROMPTS, longer_than, on_tpu, simple
+
+pytestmark = pytest.mark.cluster
+
+DASHBOARD = json.loads((CHART / "monitoring/dashboard.json").read_text())
+FILTERS = [*longer_than(1), {"name": "teens", "pattern": {"forbid": r"reply-1\d"}}]
+
+
+def targets(cluster, dataset):
+    """What the chart's monitors select. Debian's Prometheus is built without Kubernetes discovery."""
+    chart = rendered_chart("monitoring.prometheusOperator=true")
+    (service,), (of_service,), (of_pods,) = (
+        chart[kind] for kind in ("Service", "ServiceMonitor", "PodMonitor")
+    )
+    assert of_service["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    behind = {port["name"]: port["targetPort"] for port in service["spec"]["ports"]}
+    selections = [
+        (service["spec"]["selector"], [behind[each["port"]] for each in of_service["spec"]["endpoints"]]),
+        (
+            of_pods["spec"]["selector"]["matchLabels"] | {"tracemill.dev/dataset": dataset.name},
+            [each["port"] for each in of_pods["spec"]["podMetricsEndpoints"]],
+        ),
+    ]
+    for labels, names in selections:
+        (pod,) = cluster.read("pods", labelSelector=",".join(map("=".join, labels.items())))
+        containers = pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
+        ports = {port["name"]: port["containerPort"] for each in containers for port in each["ports"]}
+        yield {
+            "targets": [f"{pod['status']['podIP']}:{ports[name]}" for name in names],
+            "labels": {"namespace": NAMESPACE, "pod": pod["metadata"]["name"]},
+        }
+
+
+def ask(cluster, expression):
+    page = cluster.fetch("pod/prometheus", 9090, f"/api/v1/query?{urlencode({'query': expression})}")
+    return [each for each in json.loads(page)["data"]["result"] if each["value"][1] != "NaN"]
+
+
+def panel_queries(dataset):
+    variables = {"$namespace": NAMESPACE, "$dataset": dataset.name, "$__rate_interval": "5m"}
+    found = {}
+    for panel in DASHBOARD["panels"]:
+        for target in panel.get("targets", []):
+            expression = target["expr"]
+            for name, value in variables.items():
+                expression = expression.replace(name, value)
+            found[panel["title"], target["refId"]] = expression
+    return found
+
+
+@pytest.fixture(scope="module")
+def run(cluster, started, unique):
+    """A finished dataset, and the panels' queries that had data while it was half drawn."""
+    name = unique("watched")
+    cluster.allow(name, 0)
+    stalled = simple(cluster, unique("broken"), prompt={"user": "{{ text"})
+    dataset = started(stalled, simple(cluster, name, on_tpu(), filters=FILTERS))
+    until(lambda: cluster.teaching(name)["asked"], "the first questions", dataset.describe)
+
+    job = {"job_name": "tracemill", "scrape_interval": "1s", "static_configs": [*targets(cluster, dataset)]}
+    start = (
+        'echo "$CONFIG" >config.yaml && exec prometheus --config.file=config.yaml --storage.tsdb.path=data'
+    )
+    pod, _ = server(
+        "prometheus", ["sh", "-c", start], [9090], {"CONFIG": json.dumps({"scrape_configs": [job]})}
+    )
+    cluster.apply(pod)
+    try:
+        cluster.kubectl("wait", "--for=condition=Ready", "--timeout=180s", "pod/prometheus")
+        until(lambda: ask(cluster, "count(min_over_time(up[3s]) == 1) == 3"), "three targets to be up")
+        cluster.refuse_once(name)
+        cluster.allow(name, PROMPTS // 2)
+        half = f"sum(tracemill_generate_judged_rollouts_total) == {PROMPTS // 2}"
+        until(lambda: ask(cluster, half), "provisional verdicts")
+        until(lambda: ask(cluster, "rate(tracemill_generate_retries_total[5m])"), "the retry")
+        live = {title for title, expression in panel_queries(dataset).items() if ask(cluster, expression)}
+        cluster.allow(name, PROMPTS)
+        dataset.wait_ready()
+        until(
+            lambda: ask(cluster, f'tracemill_dataset_published_rows{{dataset="{name}"}}'), "the last scrape"
+        )
+        yield dataset, live
+    finally:
+        cluster.kubectl("delete", "pod", "prometheus", "--wait=false")
+
+
+def test_every_query_of_the_dashboard_has_data(cluster, run):
+    dataset, live = run
+    queries = panel_queries(dataset)
+    assert len(queries) > 25
+    assert [title for title in queries.keys() - live if not ask(cluster, queries[title])] == []
+
+
+def test_the_drop_rates_equal_those_of_the_published_stats(cluster, run):
+    dataset, _ = run
+    stats = json.loads(dataset.published()["stats.json"])
+    assert stats["dropped"] == {"short": 10, "teens": 8}
+    queries = panel_queries(dataset)
+    shown = ask(cluster, queries["Drop rate, at the latest filter", "A"])
+    assert {each["metric"]["rule"]: float(each["value"][1]) for each in shown} == {
+        rule: count / stats["rollouts"] for rule, count in stats["dropped"].items()
+    }
+    (wasted,) = ask(cluster, queries["Tokens wasted", "A"])
+    assert float(wasted["value"][1]) == stats["tokens"]["discarded"] / stats["tokens"]["drawn"]
+
+
+def exported(cluster, dataset):
+    """The operator's samples of one dataset, or None while it does not answer."""
+    try:
+        page = cluster.fetch("deployment/tracemill-operator", 9090, "/metrics")
+    except (URLError, ConnectionError):
+        return None
+    samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
+    return [sample for sample in samples if sample.labels.get("dataset") == dataset.name]
+
+
+def test_the_series_outlive_the_jobs_and_the_operator_but_not_the_dataset(cluster, run):
+    dataset, _ = run
+    before = exported(cluster, dataset)
+    assert len(before) > 20
+    cluster.kubectl("delete", "jobs", "-l", f"tracemill.dev/dataset={dataset.name}")
+    cluster.scale_operator(0)
+    cluster.scale_operator(1)
+    cluster.kubectl("rollout", "status", "deployment/tracemill-operator")
+    assert until(lambda: exported(cluster, dataset), "the series to come back") == before
+    dataset.delete()
+    until(lambda: exported(cluster, dataset) == [], "the series to go")
