@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 from tracemill import __version__
-from tracemill.cli import build, check, look, stage
+from tracemill.cli import build, check, look, stage, start
 from tracemill.core.errors import TracemillError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for command in (
+    start.init,
     check.validate,
     build.plan,
     build.run,
@@ -21,7 +22,7 @@ for command in (
     look.dropped,
     look.storage,
     check.render,
-    check.schema,
+    start.schema,
 ):
     app.command()(command)
 app.command(hidden=True)(stage.stage)

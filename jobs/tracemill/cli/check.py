@@ -8,7 +8,6 @@ import yaml
 
 from tracemill.cli import options
 from tracemill.core.errors import ManifestError
-from tracemill.spec.dataset import TraceDataset
 from tracemill.spec.load import Manifest, load_manifests
 
 
@@ -40,8 +39,3 @@ def render(files: options.Files) -> None:
 
     jobs = [job for dataset, _ in load_manifests(files) for job in render_jobs(dataset)]
     yaml.safe_dump_all(json.loads(json.dumps(jobs)), sys.stdout, sort_keys=False, allow_unicode=True)
-
-
-def schema() -> None:
-    """Print the manifest's JSON Schema, for completion in editors."""
-    print(json.dumps(TraceDataset.model_json_schema(), indent=2, ensure_ascii=False))
