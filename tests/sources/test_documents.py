@@ -87,6 +87,36 @@ def test_only_fm_spans_are_converted(read, reading, case):
     assert not reading.skipped
 
 
+def shaped(*clusters):
+    """As a browser prints: each glyph by itself, at its x, and each cluster marked with its text."""
+    content = io.BytesIO()
+    canvas = Canvas(content)
+    for text, glyphs in clusters:
+        canvas.addLiteral(f"/Span<</ActualText<feff{text.encode('utf-16-be').hex()}>>>BDC" if text else "")
+        for x, glyph in glyphs.items():
+            canvas.drawString(x, 800, glyph)
+        canvas.addLiteral("EMC" if text else "")
+    canvas.save()
+    return content.getvalue()
+
+
+SYLLABLE = ("කො", {40: "H", 48: "H", 56: "H"})
+CLUSTERS = {
+    "within a word": ([SYLLABLE, (None, {64: "N"})], "කොN"),
+    "two in a word": ([SYLLABLE, ("ළෙ", {64: "H", 72: "H"})], "කොළෙ"),
+    "before a narrow space": ([SYLLABLE, (None, {64: " ", 65: "N"})], "කො N"),
+    "before a gap": ([SYLLABLE, (None, {69: "N"})], "කො N"),
+    "a sign that is placed after the next letter": ([("ග්‍ර", {40: "H", 49: "."}), (None, {48: "N"})], "ග්‍රN"),
+    "the same syllable twice": ([SYLLABLE, ("කො", {64: "E", 72: "E"})], "කොකො"),
+}
+
+
+@pytest.mark.parametrize("case", CLUSTERS)
+def test_a_cluster_of_glyphs_is_read_once_and_splits_no_word(read, case):
+    clusters, expected = CLUSTERS[case]
+    assert read("a.pdf", shaped(*clusters), passages={})[0]["passage"] == expected
+
+
 def test_a_passage_runs_over_a_page_and_is_cited_where_it_starts(read, save):
     save("books/7/a.PDF", printed("One is here. Two starts", "and ends. Three is here.", "", "Four is here."))
     rows = read("books/{grade}/*", passages={"words": 4})

@@ -225,7 +225,10 @@ BROKEN = {
     "digits.jsonl": ('{"SECRET": ' + "1" * 5000 + "}", "line 1: a number has too many digits"),
     "cut.json": ('[\n{"a": "SECRET"},\n', "line 3, item 2: the file is cut short"),
     "bad-byte.jsonl": ('{"a": "é é"}\n'.encode() + b'{"a": "SECRET\xff"}', "line 2: it is not utf-8 text"),
-    "wide.csv": ('title\nuid,prompt\n1,"a\nb"\n2,SECRET, too\n', "line 5: the header has 2 cells and this row 3"),
+    "wide.csv": (
+        'title\nuid,prompt\n1,"a\nb"\n2,SECRET, too\n',
+        "line 5: the header has 2 cells and this row 3",
+    ),
     "split.csv": ("uid,prompt\n1,two\nSECRET\n", "line 3: the header has 2 cells and this row 1"),
     "quote.csv": ('uid,prompt\n1,"SECRET\n2,b\n', "line 2: a quote is never closed"),
     "twice.csv": ("prompt,prompt\nSECRET,b\n", "line 1: two columns are called prompt"),

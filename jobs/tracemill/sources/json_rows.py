@@ -115,4 +115,6 @@ class _Stream:
         return bool(more)
 
     def _error(self, problem: str) -> Exception:
-        return self._file.error(problem, f"line {self._line}" + (f", item {self._item}" if self._item else ""))
+        return self._file.error(
+            problem, f"line {self._line}" + (f", item {self._item}" if self._item else "")
+        )

@@ -14,6 +14,7 @@ from pandukabhaya import Converter
 from tracemill.core.text import one_line
 from tracemill.sources.file import Records, SourceFile
 from tracemill.sources.passages import Pieces, passages_of
+from tracemill.sources.pdf_clusters import true_characters
 
 # FMAbhaya, FM-Bindumathi, ABCDEF+FMMalithi. A subset's random tag may itself begin with FM.
 _FM_FONT = re.compile(rb"(?:[A-Z]{6}\+)?(?![A-Z]{6}\+)(?i:FM)(?!ono)")
@@ -54,7 +55,8 @@ def _page_text(document: Any, number: int) -> str | None:
     """None if the page shows something, yet has no words: a scanner may stamp a number on it."""
     try:
         with closing(document[number - 1]) as page, closing(page.get_textpage()) as characters:
-            text = "".join(_spans(characters.raw)).replace("\r\n", "\n").replace(_LINE_END_HYPHEN, "-\n")
+            text = "".join(_spans(page, characters.raw))
+            text = text.replace("\r\n", "\n").replace(_LINE_END_HYPHEN, "-\n")
             if any(map(str.isalpha, text)):
                 return text.strip() + "\n"
             drawn = (part.type != pdfium.raw.FPDF_PAGEOBJ_TEXT for part in page.get_objects())
@@ -63,8 +65,8 @@ def _page_text(document: Any, number: int) -> str | None:
         return None
 
 
-def _spans(characters: Any) -> Iterator[str]:
-    for legacy, run in groupby(_characters(characters), key=lambda each: each[0]):
+def _spans(page: Any, characters: Any) -> Iterator[str]:
+    for legacy, run in groupby(_characters(page, characters), key=lambda each: each[0]):
         # PDFium gives a character outside the basic plane in two halves.
         halves = "".join(character for _, character in run).encode("utf-16", "surrogatepass")
         text = halves.decode("utf-16", "surrogatepass")
@@ -72,10 +74,10 @@ def _spans(characters: Any) -> Iterator[str]:
         yield from_fm(text.translate(_FROM_SYMBOLS)) if legacy and not _SINHALA.search(text) else text
 
 
-def _characters(characters: Any) -> Iterator[tuple[bool, str]]:
+def _characters(page: Any, characters: Any) -> Iterator[tuple[bool, str]]:
     """Each with whether its font is an FM one. The spaces and line ends that PDFium infers have no font."""
     name, legacy = ctypes.create_string_buffer(256), False
-    for index in range(pdfium.raw.FPDFText_CountChars(characters)):
+    for index in true_characters(page, characters):
         if 0 < pdfium.raw.FPDFText_GetFontInfo(characters, index, name, len(name), None) <= len(name):
             legacy = bool(_FM_FONT.match(name.value))
         code = pdfium.raw.FPDFText_GetUnicode(characters, index)
