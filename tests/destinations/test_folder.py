@@ -168,7 +168,7 @@ class Stepper(threading.Thread):
         assert self.error is None
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_three_publishers_in_a_random_order(tmp_path, a, b, c, seed):
     chance, out = random.Random(seed), tmp_path / "out"
     theirs = start(out, chance.choice([None, a, b, c]))

@@ -32,7 +32,6 @@ class Trace(Struct, gc=False):
 class Rule(Model):
     """Gives a score, and passes what lies within its bounds. Its module must import quickly."""
 
-    version: ClassVar[int] = 1  # raise it when scores can change, so that stored ones are not reused
     parts: ClassVar[tuple[str, ...]] = ()  # what `in` may list
     needs_verifier: ClassVar[bool] = False
     needs_schema: ClassVar[bool] = False
