@@ -250,9 +250,12 @@ def test_a_fault_of_the_manifest_stops_at_once(fault, message):
 
 
 def test_credit_that_runs_out_with_a_400_fails_no_row():
-    with FakeTeacher(
-        lambda prompt, _: "Fine." if prompt == "first" else Refuse(400, "Credit is too low")
-    ) as teacher, pytest.raises(ManifestError, match="Credit is too low"):
+    with (
+        FakeTeacher(
+            lambda prompt, _: "Fine." if prompt == "first" else Refuse(400, "Credit is too low")
+        ) as teacher,
+        pytest.raises(ManifestError, match="Credit is too low"),
+    ):
         ask_all(Endpoint(url=teacher.url, concurrency=1), ["first", "second"])
 
 

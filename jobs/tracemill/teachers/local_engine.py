@@ -7,7 +7,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tracemill.core.errors import ManifestError
 from tracemill.core.records import Reply
@@ -79,6 +79,7 @@ class _LocalEngine:
             free_memory()
         except Exception as error:
             self._fault = error
-            for future in (self._loaded, *self._unanswered.copy()):
+            waiting: list[Future[Any]] = [self._loaded, *self._unanswered.copy()]
+            for future in waiting:
                 with suppress(InvalidStateError):
                     future.set_exception(error)

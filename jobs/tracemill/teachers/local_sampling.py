@@ -31,7 +31,7 @@ class Sampler:
         self, settings: Mapping[str, Any], prompt: Sequence[int], seed: int | None, device: torch.device
     ) -> None:
         self._settings = settings
-        self._prompt = torch.tensor(prompt, device=device).unique()
+        self._prompt = torch.tensor(prompt, device=device).unique()  # type: ignore[no-untyped-call]
         self._counts: Tensor | None = None  # of each token in the reply
         self._random = torch.Generator(device).manual_seed(secrets.randbits(63) if seed is None else seed)
 
