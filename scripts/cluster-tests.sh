@@ -17,30 +17,38 @@ build() {
   local ca=/etc/ssl/certs/ca-certificates.crt
   buildah bud --quiet --pull-never --layers --force-rm --network host -v "$ca:$ca:ro" \
     --build-arg BASE_IMAGE="$2" --tag "$1" "${@:3}" >/dev/null
-  buildah push --quiet "$1" "docker-archive:$work/image.tar:$1"
+}
+
+build_product() {
+  local base
+  base=$($cluster base-image)
+  build localhost/tracemill:test "$base" .
+}
+
+# One image serves every pod, as loading it is the slow part.
+load_with_stand_ins() {
+  local tag=localhost/tracemill-stand-ins:test
+  tests/cluster/image/context.sh "$work/context"
+  build $tag localhost/tracemill:test "$work/context"
+  buildah push --quiet $tag "docker-archive:$work/image.tar:$tag"
   $cluster load-image "$work/image.tar"
   rm "$work/image.tar"
 }
 
-build_images() {
-  local base
-  base=$($cluster base-image)
-  build localhost/tracemill:test "$base" .
-  tests/cluster/image/context.sh "$work/context"
-  build localhost/tracemill-stand-ins:test localhost/tracemill:test "$work/context"
-}
+eval "$($cluster env)"
 
 if [[ ${1:-} == images ]]; then
   trap 'rm -rf "$work"' EXIT
-  eval "$($cluster env)"
-  build_images
+  build_product
+  load_with_stand_ins
   exit
 fi
 
-trap 'rm -rf "$work"; $cluster down' EXIT
-$cluster install
-eval "$($cluster env)"
-$cluster up
-build_images
+trap 'wait; rm -rf "$work"; $cluster down' EXIT
+$cluster up &
+starting=$!
+build_product
+wait $starting
+load_with_stand_ins
 echo "cluster-tests: images ready after ${SECONDS}s" >&2
 TRACEMILL_TEST_KUBECONFIG=$KUBECONFIG pytest -m cluster tests/cluster "$@"

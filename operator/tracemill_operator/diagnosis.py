@@ -155,13 +155,21 @@ def _pod_failure(pod: Pod) -> Problem:
     if code == GateError.exit_code:
         return Problem(reason=GATE_CLOSED, message=f"{said} What was drawn is kept.")
     # The worker only knows that vLLM did not answer.
-    if pod.sidecar.ended_before and ".vllm" in said:
-        return _sidecar_problem(pod, pod.sidecar.ended_before)
+    if ".vllm" in said and (crash := _crash_before_the_end(pod)):
+        return _sidecar_problem(pod, crash)
     if code == ManifestError.exit_code and said:
         return Problem(reason="RecipeError", message=said)
     if code == TemporaryError.exit_code:
         return Problem(reason="Outage", message=said)
     return Problem(reason="Crashed", message=f"it exited with code {code}; see `kubectl logs {pod.name}`.")
+
+
+def _crash_before_the_end(pod: Pod) -> Json:
+    """A sidecar that outlived the worker was stopped by the kubelet, and did not crash."""
+    last = pod.sidecar.ended
+    if last.get("exitCode") and last.get("finishedAt", "") < pod.worker.ended.get("finishedAt", ""):
+        return last
+    return pod.sidecar.ended_before
 
 
 def _passing(reason: str, message: str) -> Finding:

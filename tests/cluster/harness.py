@@ -1,12 +1,13 @@
 """Drives a disposable cluster through kubectl and Helm, as a user would.
 
-MinIO and a scripted teacher run as pods beside the operator, so any cluster that has the two images will do.
+MinIO and a scripted teacher run as pods beside the operator, so any cluster that has their image will do.
 """
 
 import json
 import os
 import re
 import subprocess
+import threading
 import time
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
@@ -18,14 +19,13 @@ from obstore.store import S3Store
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/tracemill"
 NAMESPACE = "tracemill-test"
-IMAGE = os.environ.get("TRACEMILL_TEST_IMAGE", "localhost/tracemill:test")
-STAND_INS = os.environ.get("TRACEMILL_TEST_STAND_INS", "localhost/tracemill-stand-ins:test")
+STAND_INS = os.environ.get("TRACEMILL_TEST_IMAGE", "localhost/tracemill-stand-ins:test")
 BUCKET = "s3://bucket"
 ACCESS_KEY, SECRET_KEY = "test-access-key", "test-secret-key"
 PATIENCE_SECONDS = int(os.environ.get("TRACEMILL_TEST_PATIENCE", "240"))
 
 VALUES = {
-    "image": dict(zip(("repository", "tag"), IMAGE.rsplit(":", 1), strict=True)),
+    "image": dict(zip(("repository", "tag"), STAND_INS.rsplit(":", 1), strict=True)),
     "jobs": {"retries": 1, "stuckSeconds": 10},
     "defaults": {
         "storage": {"uri": f"{BUCKET}/runs", "credentialsSecret": "minio"},
@@ -57,7 +57,6 @@ def server(name, command, ports, env=None):
     container = {
         "name": name,
         "image": STAND_INS,
-        "imagePullPolicy": "IfNotPresent",
         "command": command,
         "env": [{"name": key, "value": value} for key, value in (env or {}).items()],
         "readinessProbe": {"tcpSocket": {"port": ports[-1]}, "periodSeconds": 2},
@@ -130,7 +129,8 @@ class Cluster:
             command = ["kubectl", "--kubeconfig", self.kubeconfig, "-n", NAMESPACE, "port-forward", target]
             process = subprocess.Popen([*command, f":{port}"], stdout=subprocess.PIPE, text=True)
             url = "http://" + re.search(r"127\.0\.0\.1:\d+", process.stdout.readline())[0]
-            process.stdout.close()  # kubectl ignores the broken pipe, but would block on a full one
+            # It prints a line for each connection, and would block on a full pipe.
+            threading.Thread(target=process.stdout.read, daemon=True).start()
             self._forwards[target, port] = process, url
         return url
 
@@ -229,7 +229,9 @@ class Dataset:
 
     def wait_reason(self, reason, phase=None):
         def holds(status):
-            return status["conditions"][0]["reason"] == reason and phase in (None, status["phase"])
+            ready = status["conditions"][0]
+            assert status["phase"] != "Failed" or ready["reason"] == reason, ready["message"]
+            return ready["reason"] == reason and phase in (None, status["phase"])
 
         return self.wait_for(holds, reason)
 

@@ -9,6 +9,7 @@ from tracemill_operator.decide import decide
 from tracemill_operator.reconcile import observe
 
 STARTUP_SECONDS = 1800
+LATE = "teachers[0].vllm.startupSeconds: late"
 LOG = "INFO loading\nValueError: too long a context\nRuntimeError: Engine failed. See root cause above.\n"
 
 
@@ -19,6 +20,10 @@ def waiting(reason, message="", **more):
 def crashed(restarts, message=LOG, reason="Error"):
     ended = {"exitCode": 1, "reason": reason, "message": message, "finishedAt": "2030-01-01T00:00:00Z"}
     return waiting("CrashLoopBackOff", restartCount=restarts, lastState={"terminated": ended})
+
+
+def last_run(finished_at):
+    return {"state": {"terminated": {"exitCode": 1, "message": LOG, "finishedAt": finished_at}}}
 
 
 @pytest.fixture
@@ -105,9 +110,20 @@ ENDINGS = {
     ),
     "bug": ({"code": 1}, "Crashed", "kubectl logs"),
     "no-server": (
-        {"code": 2, "message": "teachers[0].vllm.startupSeconds: late", "sidecar": crashed(2)},
+        {"code": 2, "message": LATE, "sidecar": crashed(2)},
         "VllmCrashed",
         "too long a context",
+    ),
+    # Once a pod has ended, the kubelet may keep only its containers' last runs.
+    "no-server-last-run": (
+        {"code": 2, "message": LATE, "sidecar": last_run("2029-12-31T23:59:50Z")},
+        "VllmCrashed",
+        "too long a context",
+    ),
+    "slow-server": (
+        {"code": 2, "message": LATE, "sidecar": last_run("2030-01-01T00:00:01Z")},
+        "RecipeError",
+        "startupSeconds",
     ),
 }
 

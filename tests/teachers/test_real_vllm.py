@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
@@ -94,6 +95,14 @@ def test_a_hang_up_frees_the_slot(vllm, served):
     drawn = metric("generation_tokens_total") - before
     print(f"the server drew {drawn:.0f} tokens of 1500")
     assert 0 < drawn < 300
+
+
+def test_the_dashboard_and_the_alerts_name_real_series():
+    folder = Path(__file__).parents[2] / "charts/tracemill/monitoring"
+    used = {name for file in folder.iterdir() for name in re.findall(r"vllm:\w+", file.read_text())}
+    with urlopen(f"{URL.removesuffix('/v1')}/metrics") as response:
+        served = set(re.findall(r"^vllm:\w+", response.read().decode(), re.M))
+    assert used and used <= served
 
 
 def test_repetition_keeps_its_finish_reason(vllm, served):
