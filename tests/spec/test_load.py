@@ -106,3 +106,13 @@ def test_showing_the_gold_column_is_warned_of():
         "prompt.user shows the gold column q, so the teacher does not answer blind"
     ]
     assert not parse_dataset(manifest(spec | {"verify": {"exact": {"gold": "key"}}})).spec.warnings
+
+
+def test_a_schema_means_the_same_once_kubectl_has_removed_its_nulls():
+    def read(**field):
+        schema = {"type": "object", "properties": {"a": {"type": "string", **field}}}
+        return parse_dataset(manifest(SPEC | {"prompt": {"user": "Hi", "schema": schema}}))
+
+    assert read(default=None) == read()
+    with pytest.raises(ManifestError, match='write type: "null"'):
+        read(const=None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import random
 import resource
 import shutil
@@ -13,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow.parquet as pq
 import pytest
 
+from support.hub import TOKEN, FakeHub
 from support.minio import Minio, needs_minio
-from support.project import Project, endpoint, number_in, questions, wait_until
-from support.teacher import FakeTeacher, Hang
+from support.project import Project, all_text, endpoint, number_in, questions, wait_until
+from support.teacher import FakeTeacher, Hang, Refuse
 from tracemill.core.errors import ManifestError, TemporaryError
 from tracemill.stages.filter import filter_rollouts
 from tracemill.stages.generate import generate_part, writer
@@ -142,6 +144,46 @@ def test_a_signal_costs_only_what_was_in_flight(project, signal_number):
     with FakeTeacher() as again:
         assert len(project.run(again)) == 50
     assert again.asked.total() == 20
+
+
+def test_a_worker_that_never_lives_long_still_finishes(project):
+    project.source(questions(70))
+    for stored in (30, 60):
+        with FakeTeacher(answers_only(30)) as teacher:
+            process = project.write(teacher).start("run")
+            wait_until(lambda stored=stored: stored_rollouts(project) == stored)
+            process.kill()
+            process.communicate()
+    with FakeTeacher(answers_only(30)) as teacher:
+        assert len(project.run(teacher)) == 70
+    assert teacher.asked.total() == 10
+
+
+def test_a_failing_hub_costs_no_rollout_and_no_key_shows(project, monkeypatch, tmp_path, capsys):
+    key = "sk-only-for-this-test"
+    monkeypatch.setenv("TEACHER_KEY", key)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with (
+        FakeHub() as hub,
+        FakeTeacher(lambda _, nth: "Yes." if nth else Refuse(502, key), key=key) as teacher,
+    ):
+        hub.use(monkeypatch, tmp_path)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        keyed = endpoint(teacher)
+        keyed["endpoint"]["apiKey"] = {"secret": "teachers", "key": "TEACHER_KEY"}
+        project.source(questions(3)).write(teachers=[keyed], publish={"uri": "hf://datasets/me/out"})
+        hub.before("commit", *[500] * 100)
+        with pytest.raises(TemporaryError, match="answered 500") as caught:
+            project.command("run")
+        assert "README.md" not in hub.repos["me/out"].files
+        hub.steps.clear()
+        hub.before("commit", 500, 429)
+        project.command("run")
+    files = hub.repos["me/out"].files
+    assert (json.loads(files["stats.json"])["kept"], teacher.asked.total()) == (3, 6)
+    shown = "".join([str(caught.value), *capsys.readouterr(), str(files), all_text(project.storage)])
+    assert key not in shown and TOKEN not in shown
 
 
 def test_nothing_more_is_bought_while_storage_stalls(project, monkeypatch, capsys):

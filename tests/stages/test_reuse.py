@@ -46,6 +46,14 @@ def test_an_edit_draws_only_what_it_makes_new(project, of_teacher, of_spec, draw
     assert moved.asked.total() == draws
 
 
+def test_storage_says_how_its_rollouts_were_asked_for(project):
+    with FakeTeacher() as teacher:
+        for cap in (10, 20):
+            project.source(questions(1)).run(teachers=[endpoint(teacher, sampling={"maxTokens": cap})])
+    askings = [json.loads((path.parents[1] / "asking.json").read_text()) for path in project.segments]
+    assert sorted(asking["sampling"]["max_tokens"] for asking in askings) == [10, 20]
+
+
 def test_identical_rows_each_get_their_own_rollout(project):
     with FakeTeacher(lambda _, nth: f"Take {nth}") as teacher:
         first = project.source([{"question": "Hi"}] * 2).run(teacher)

@@ -14,7 +14,6 @@ from pydantic import ValidationError
 
 from support.engines import ask, ask_all, asking, cut_after, eventually, question, setting
 from support.teacher import EVENTS, FakeTeacher, Raw, Say, chunk, event
-from tracemill.core.errors import ManifestError
 from tracemill.core.reasoning import split_reply
 from tracemill.core.records import Reply
 from tracemill.spec.teacher import Teacher
@@ -182,16 +181,17 @@ def test_a_schema_is_strict_only_if_openai_would_take_it(extra, strict):
 
 
 @pytest.mark.parametrize(
-    ("provider", "how", "field"),
+    ("provider", "fields", "message"),
     [
-        ("openai", asking(thinking=True), "thinking"),
-        ("openai", asking(thinking=False, reasoning_effort="high"), "thinking"),
-        ("anthropic", asking(temperature=1.5), "sampling.temperature"),
+        ("openai", {"thinking": True}, "leave thinking out"),
+        ("openai", {"thinking": False, "sampling": {"reasoningEffort": "high"}}, "give one of the two"),
+        ("anthropic", {"sampling": {"temperature": 1.5}}, "no temperature above 1"),
     ],
 )
-def test_what_a_provider_would_quietly_change_is_refused(provider, how, field):
-    with pytest.raises(ManifestError, match=rf"^teachers\[0\].{field}: "):
-        sent(how, provider=provider)
+def test_what_a_provider_would_quietly_change_is_refused(provider, fields, message):
+    endpoint = {"url": "http://127.0.0.1:1/v1", "provider": provider}
+    with pytest.raises(ValueError, match=message):
+        Teacher.model_validate({"name": "t", "model": "m", "endpoint": endpoint, **fields})
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ def init(
     kind: Annotated[
         Literal["chat", "verified", "documents"],
         Option(
-            help="chat: one filtered answer to each prompt. verified: several answers, checked against a key. "
+            help="chat (the default): one filtered answer to each prompt. "
+            "verified: several answers, checked against a key. "
             "documents: questions written from documents, then answered blind."
         ),
     ] = "chat",

@@ -8,12 +8,15 @@ Schema = dict[str, Any]
 
 
 def ordered(node: Any) -> Any:
-    """Properties in `required` order and all else sorted, since the API server sorts map keys."""
+    """Properties in `required` order and all else sorted, since the API server sorts map keys.
+
+    `kubectl apply` removes nulls from maps, so they go here too.
+    """
     if isinstance(node, list):
         return [ordered(item) for item in node]
     if not isinstance(node, dict):
         return canonical(node)
-    result = {key: ordered(node[key]) for key in sorted(node)}
+    result = {key: ordered(node[key]) for key in sorted(node, key=str) if node[key] is not None}
     properties, required = result.get("properties"), result.get("required")
     if isinstance(properties, dict) and isinstance(required, list):
         result["properties"] = {
@@ -33,6 +36,12 @@ def resolved(node: Any, root: Schema) -> Schema:
     for part in reference.split("/")[1:]:
         target = target.get(part) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else {}
+
+
+def has_null_const(node: Any) -> bool:
+    if isinstance(node, dict):
+        return node.get("const", ...) is None or has_null_const(list(node.values()))
+    return isinstance(node, list) and any(map(has_null_const, node))
 
 
 def references(node: Any) -> list[str]:

@@ -26,7 +26,7 @@ def parse(source: str) -> nodes.Template:
 
 
 def compile_tree(tree: nodes.Template) -> Template:
-    return _JINJA.from_string(_Guards().visit(tree).set_environment(_JINJA))  # type: ignore[arg-type]
+    return _JINJA.from_string(_Guards().visit(tree).set_environment(_JINJA))
 
 
 def render(compiled: Template, values: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ import msgspec
 
 from tracemill.core import limits
 from tracemill.core.json_schema import Schema
+from tracemill.core.patterns import matches
 
 # Teachers that cannot be held to a schema often fence their JSON.
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
@@ -19,9 +20,15 @@ def parse_answer(answer: str) -> Any:
 
 
 def schema_check(schema: Schema) -> Callable[[str], bool]:
-    from jsonschema.validators import validator_for
+    from jsonschema import ValidationError
+    from jsonschema.validators import extend, validator_for
 
-    validator = validator_for(schema)(schema)
+    def pattern(_validator: object, expression: str, value: object, _schema: Schema) -> list[ValidationError]:
+        fits = not isinstance(value, str) or matches(expression, value)
+        return [] if fits else [ValidationError("no match")]
+
+    # jsonschema's own `pattern` has no time limit.
+    validator = extend(validator_for(schema), {"pattern": pattern})(schema)  # type: ignore[no-untyped-call]
 
     def fits(answer: str) -> bool:
         try:

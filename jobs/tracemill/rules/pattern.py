@@ -1,23 +1,16 @@
 import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Annotated, Self
 
 import regex
 from pydantic import AfterValidator, Field, model_validator
 
-from tracemill.core import limits
-from tracemill.core.errors import ManifestError
+from tracemill.core.patterns import compiled, matches
 from tracemill.rules.base import TextRule, where
 
 # Compiling writes out every counted repeat, at about 300 bytes each, and the operator compiles too.
 _MOST_UNROLLED = 100_000
 _TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])+\]|\{(?P<count>\d+)(?:,\d*)?\}|.", re.S)
-
-
-@cache
-def _compiled(expression: str) -> regex.Pattern[str]:
-    return regex.compile(expression)
 
 
 def _unrolled_size(expression: str) -> int:
@@ -37,7 +30,7 @@ def _checked(expression: str) -> str:
     if _unrolled_size(expression) > _MOST_UNROLLED:
         raise ValueError(f"its counted repeats come to over {_MOST_UNROLLED:,} characters")
     try:
-        _compiled(expression)
+        compiled(expression)
     except (regex.error, RecursionError, ValueError) as error:
         raise ValueError(f"is not a regular expression: {error}") from None
     return expression
@@ -60,12 +53,7 @@ class Pattern(TextRule):
         return self
 
     def measure(self, text: str) -> float:
-        expression, seconds = self.forbid or self.require, limits.PATTERN_SECONDS
-        try:
-            found = _compiled(expression).search(text, timeout=seconds)
-        except TimeoutError:
-            raise ManifestError(f"the pattern {expression!r} ran for over {seconds} s on one text") from None
-        return (found is None) == (self.require is None)
+        return matches(self.forbid or self.require or "", text) != (self.require is None)
 
     def describe(self, parts: Sequence[str]) -> str:
         return f"{where(parts)} " + (

@@ -46,6 +46,8 @@ class PromptSpec(Model):
             raise ValueError(f"at {error.json_path}: {one_line(error.message, 160)}") from None
         if schema.get("type") != "object":
             raise ValueError("must have type: object")
+        if json_schema.has_null_const(schema):
+            raise ValueError('`kubectl apply` would remove const: null; write type: "null"')
         for reference in json_schema.references(schema):
             if not reference.startswith("#") or not json_schema.resolved({"$ref": reference}, schema):
                 raise ValueError(f"$ref {reference} must point to a part of this schema")

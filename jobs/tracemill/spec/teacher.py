@@ -124,6 +124,7 @@ class Teacher(_BackendFields):
                 f"{self.backend.describe()} ignores or rejects {', '.join(map(to_camel, lost))}; "
                 "remove that, or set sampling.ifUnsupported to omit or send"
             )
+        self.backend.check(self.asking(None, None))
         if self.rollouts > 1 and (self.sampling.temperature == 0 or self.sampling.top_k == 1):
             raise ValueError("greedy sampling would make every rollout the same; raise temperature or topK")
         if self.budget and self.budget.cost and not (self.prices and self.prices.cost(1, 1)):

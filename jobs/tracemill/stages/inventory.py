@@ -15,7 +15,8 @@ from tracemill.store.storage import Storage
 _DIGEST = "[0-9a-f]{32}"
 # Only names that tracemill gives: a storage may share its folder with anything.
 _OURS = re.compile(
-    rf"(?P<folder>(?:rollouts|checks)/{_DIGEST})/(?:arrived|compacted)/[0-9a-f]{{3}}-[0-9a-f]{{3}}-{_DIGEST}\.parquet"
+    rf"(?P<folder>(?:rollouts|checks)/{_DIGEST})/"
+    rf"(?:asking\.json|(?:arrived|compacted)/[0-9a-f]{{3}}-[0-9a-f]{{3}}-{_DIGEST}\.parquet)"
     rf"|(?:prompts|verdicts)/{_DIGEST}\.parquet|(?:prepared|filtered)/{_DIGEST}\.json|blobs/{_DIGEST}"
     r"|runs/[^/]+/\d{20}\.json"
 )

@@ -66,6 +66,9 @@ class Backend(Model):
         """The settings that it is known to ignore or refuse: vLLM's sampling names, and `seed`."""
         return frozenset()
 
+    def check(self, asking: Asking) -> None:
+        """Raises ValueError for what it would quietly change."""
+
     @property
     def context_length(self) -> int | None:
         return None

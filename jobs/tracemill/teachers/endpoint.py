@@ -38,6 +38,15 @@ class Endpoint(Backend):
     def unsupported(self, model: str) -> frozenset[str]:
         return PROVIDERS[self.provider_name].unsupported
 
+    def check(self, asking: Asking) -> None:
+        provider, thinking = PROVIDERS[self.provider_name], asking.thinking
+        if thinking is not None and thinking not in provider.thinking:
+            raise ValueError(f"{provider.title} does not return a model's reasoning; leave thinking out")
+        if thinking is not None and provider.thinking[thinking].keys() & asking.sampling.keys():
+            raise ValueError(f"for {provider.title}, thinking sets reasoningEffort; give one of the two")
+        if asking.sampling.get("temperature", 0) > provider.max_temperature:
+            raise ValueError(f"{provider.title} takes no temperature above {provider.max_temperature}")
+
     def shareable(self) -> dict[str, Any]:
         return {"url": "https://your-server.example/v1", "provider": self.provider_name}
 

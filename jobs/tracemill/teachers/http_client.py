@@ -6,8 +6,8 @@ import ipaddress
 import os
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
 
 import aiohttp
@@ -22,6 +22,7 @@ from tracemill.teachers.http_reply import Refusal, Stream, Trouble, read_refusal
 _CONNECT_SECONDS = 20
 _IDLE_SECONDS = 4  # vLLM closes an idle connection after 5
 _LONGEST_RETRY_AFTER = 120
+_UPLOADS = 64  # bodies with images that are built and not yet sent
 
 
 class Client:
@@ -41,6 +42,7 @@ class Client:
             self._secrets.append(login)
         self._timeout_seconds = timeout_seconds
         self._in_flight: set[asyncio.Timeout] = set()
+        self._uploads = asyncio.Semaphore(_UPLOADS)
         self._busy_since = 0.0
         self.progress_at = 0.0
         self.reached = False  # whether anything at the URL has behaved like a model server
@@ -60,7 +62,7 @@ class Client:
             finally:
                 watchdog.cancel()
 
-    async def post(self, body: bytes, question: Question) -> Reply:
+    async def post(self, make_body: Callable[[Question], bytes], question: Question) -> Reply:
         """Raises Trouble or Refusal. The text of aiohttp's errors can hold the key, and is dropped."""
         if not self._in_flight:
             self._busy_since = time.monotonic()
@@ -68,8 +70,10 @@ class Client:
         try:
             async with deadline:
                 self._in_flight.add(deadline)
-                async with self._session.post(self._url, data=body, allow_redirects=False) as response:
-                    reply = await self._read(response, question)
+                if question.images:
+                    reply = await self._post_large(make_body, question)
+                else:
+                    reply = await self._post(make_body(question), None, question)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             if deadline.expired():
                 raise Trouble("silence", f"no token for {self._timeout_seconds:g} s") from None
@@ -85,6 +89,26 @@ class Client:
         for secret in sorted(filter(None, self._secrets), key=len, reverse=True):
             message = message.replace(secret, "***")
         return one_line(f"{refusal}: {message}") if message else str(refusal)
+
+    async def _post(
+        self, body: bytes | AsyncIterator[bytes], headers: dict[str, str] | None, question: Question
+    ) -> Reply:
+        async with self._session.post(
+            self._url, data=body, headers=headers, allow_redirects=False
+        ) as response:
+            return await self._read(response, question)
+
+    async def _post_large(self, make_body: Callable[[Question], bytes], question: Question) -> Reply:
+        """aiohttp would hold the body until the reply ends: gigabytes, with thousands in flight."""
+        async with AsyncExitStack() as turn:
+            await turn.enter_async_context(self._uploads)
+            unsent = [make_body(question)]
+
+            async def body() -> AsyncIterator[bytes]:
+                yield unsent.pop()
+                await turn.aclose()
+
+            return await self._post(body(), {"Content-Length": str(len(unsent[0]))}, question)
 
     async def _read(self, response: aiohttp.ClientResponse, question: Question) -> Reply:
         status = response.status

@@ -110,7 +110,7 @@ class _HttpEngine:
         if self._pace:
             await self._pace.wait(question)
         try:
-            reply = await self._client.post(self._requests.body(question), question)
+            reply = await self._client.post(self._requests.body, question)
         except Refusal as refusal:
             if refusal.status in _REQUEST_FAULTS and not refusal.is_of_quota:
                 raise

@@ -116,10 +116,8 @@ class Stream:
         self._usage: _Usage | None = None
 
     async def read(self, response: aiohttp.ClientResponse) -> Reply:
-        try:
+        with suppress(aiohttp.ClientError):  # the finish reason tells whether the reply is whole
             await self._read_events(response)
-        except aiohttp.ClientError:
-            pass  # the finish reason tells whether the reply is whole
         content, reasoning = "".join(self._content), "".join(self._reasoning)
         return _reply(self._question, content, reasoning, self._finish, self._usage)
 

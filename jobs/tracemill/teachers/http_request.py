@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 from pydantic.alias_generators import to_camel
 
-from tracemill.core.errors import ManifestError
 from tracemill.teachers.base import Asking, Question
 from tracemill.teachers.prompts import chat_messages, schema_request
 from tracemill.teachers.providers import Provider
@@ -18,7 +17,6 @@ _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 class Requests:
     def __init__(self, asking: Asking, provider: Provider, field: str) -> None:
-        _check(asking, provider, field)
         self.streams = asking.sampling.get("max_tokens", float("inf")) > _MOST_TOKENS_UNSTREAMED
         self.sends_seed = "seed" not in provider.unsupported
         self._ending = "" if provider.holds_to_schema else schema_request(asking.schema)
@@ -54,21 +52,6 @@ class Requests:
     def _add(self, field: str, settings: dict[str, Any]) -> None:
         self._settings |= settings
         self._fields |= dict.fromkeys(settings, field)
-
-
-def _check(asking: Asking, provider: Provider, field: str) -> None:
-    if asking.thinking is not None and asking.thinking not in provider.thinking:
-        raise ManifestError(
-            f"{field}.thinking: {provider.title} does not return a model's reasoning; leave thinking out"
-        )
-    if asking.thinking is not None and provider.thinking[asking.thinking].keys() & asking.sampling.keys():
-        raise ManifestError(
-            f"{field}.thinking: for {provider.title} this sets reasoningEffort; give one of the two"
-        )
-    if asking.sampling.get("temperature", 0) > provider.max_temperature:
-        raise ManifestError(
-            f"{field}.sampling.temperature: {provider.title} goes no higher than {provider.max_temperature}"
-        )
 
 
 def _image_part(mime_type: str, content: bytes) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
+from msgspec import json
 from msgspec.structs import replace
 
 from tracemill.spec.orders import Generated, Prepared
@@ -86,6 +87,7 @@ async def _generate(
     progress.planned, progress.settled = rollouts, rollouts - to_draw
 
     if to_draw and allowance > 0:
+        storage.place.create(f"{ledger.rollouts.folder}/asking.json", json.encode(ledger.asking))
         field = f"teachers[{spec.teachers.index(teacher)}]"
         setting = Setting(field, run.folder, bool(spec.prompt.images), sidecar_url, progress.retries)
         purse = Purse(teacher, allowance) if teacher.budget else None

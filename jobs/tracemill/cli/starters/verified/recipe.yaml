@@ -11,14 +11,22 @@ spec:
     - uri: problems.csv
   # resplit: {testSize: 0.1, seed: 0}
   prompt:
-    user: "{{ question }}" # the teacher sees nothing else of the row. Ask a larger one for \boxed{}
-    # images: [image]      # columns of paths, bytes or Hub images
+    # The teacher sees nothing else of the row. Ask a larger one to put its answer in \boxed{}.
+    user: |
+      Q: What is 1 + 1?
+      A: The answer is 2.
+
+      Q: How many legs does a dog have?
+      A: The answer is 4.
+
+      Q: {{ question }}
+    # images: [image] # columns of paths, bytes or Hub images
   teachers:
     - name: smol
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       rollouts: 4 # raise it later, and only the new ones are drawn
       # thinking: true # for a reasoning model
-      sampling: {temperature: 0.6, maxTokens: 48}
+      sampling: {temperature: 0.6, maxTokens: 32}
       seed: 1
       local: {} # transformers in this process; needs tracemill's `local` extra. Or one of:
       # endpoint: {url: "http://localhost:8000/v1"}

@@ -1,0 +1,18 @@
+"""Users' regular expressions, which may not run without end."""
+
+from functools import cache
+
+import regex
+
+from tracemill.core import limits
+from tracemill.core.errors import ManifestError
+
+compiled = cache(regex.compile)
+
+
+def matches(expression: str, text: str) -> bool:
+    seconds = limits.PATTERN_SECONDS
+    try:
+        return compiled(expression).search(text, timeout=seconds) is not None
+    except TimeoutError:
+        raise ManifestError(f"the pattern {expression!r} ran for over {seconds} s on one text") from None
