@@ -18,7 +18,8 @@ from tracemill.spec.filter import Filter
 
 SHOWN = 3  # on each side of a bound
 _CHARS = {"prompt": 300, "reasoning": 360, "answer": 600, "other": 200}
-_AROUND_A_MATCH = 60
+_AROUND_A_MATCH = 40
+_HEAD_START = 8  # places, as in page.js
 
 
 class Example(Struct):
@@ -54,9 +55,13 @@ class Examples:
         for held in self._held.values():
             for rank, example in enumerate(held.values()):
                 sides[self._item.rule.passes(example.score)].append((rank, example))
+
+        def distance(example: Example) -> int:
+            return min(abs(example.place - bound) for bound in bounds) - _HEAD_START * example.decides
+
         chosen = []
         for side in sides.values():
-            side.sort(key=lambda pair: (not pair[1].decides, min(abs(pair[1].place - b) for b in bounds)))
+            side.sort(key=lambda pair: distance(pair[1]))
             rest, room = side[SHOWN:] if self._dial.sliders else [], max(1, most // 2 - SHOWN)
             if len(rest) > room:
                 rest = [pair for pair in rest if not pair[0]]

@@ -4,6 +4,9 @@
 
 const run = JSON.parse(document.getElementById("data").textContent);
 const SHOWN = 3;
+const FATES = { keep: "kept", other: "passes, but is out", drop: "dropped by this alone", also: "fails, and is out anyway or not drawn" };
+const HEAD_START = 8; // places, for an example whose fate hangs on this rule
+const emptyStack = () => ({ keep: 0, drop: 0, also: 0, other: 0 });
 const count = (value) => value.toLocaleString("en-US");
 const figure = (value) => value.toLocaleString("en-US", { maximumSignificantDigits: 6 });
 const signed = (value) => (value < 0 ? "−" : "+") + count(Math.abs(value));
@@ -32,15 +35,14 @@ class Panel {
     this.examples = div("examples");
     this.inputs = this.isSwitch ? [this.makeSwitch()] : rule.sliders.map((each) => this.makeSlider(each));
     this.reset = make("button", { type: "button", onclick: () => this.restore() }, "Reset");
-    const legend = [["keep", "kept"], ["drop", "dropped by this rule alone"], ["other", "out for another reason"]];
     const chart = div(
       "chart",
       this.plot,
       ...(this.isSwitch ? [] : [this.makeAxis()]),
       ...this.inputs.map((input) => input.parentElement),
       make("p", { className: "legend" },
-        ...legend.map(([className, label]) => span("", make("i", { className }), label)),
-        this.isSwitch ? "" : span("", "square-root scale")),
+        ...Object.entries(FATES).map(([className, label]) => span("", make("i", { className }), label)),
+        this.isSwitch ? "" : span("", "heights are square roots")),
     );
     article.append(div("tuner", chart, div("outcome", this.verdict, this.reset)), this.examples);
     this.restore();
@@ -135,16 +137,17 @@ class Panel {
       lines.push(span("warning", "Under gates.minKeptShare, so nothing is published."));
     }
     if (settings.length) lines.push(make("code", {}, settings.map((each) => `--set ${each}`).join(" ")));
+    else lines.push(span("quiet hint", this.isSwitch ? "" : "Move the slider to try another bound."));
     this.verdict.replaceChildren(...lines);
   }
 
-  // Rollouts that pass, that only this rule drops, and that are out anyway, by the bar that they fall in.
   stacks(passes, barOf) {
     const stacks = new Map();
     for (const cell of this.cells.filter((each) => each.place >= 0)) {
       const bar = barOf(cell.place);
-      if (!stacks.has(bar)) stacks.set(bar, { keep: 0, drop: 0, other: 0 });
-      stacks.get(bar)[!cell.decides ? "other" : passes(cell.reach) ? "keep" : "drop"] += cell.rollouts;
+      if (!stacks.has(bar)) stacks.set(bar, emptyStack());
+      const [passing, failing] = cell.decides ? ["keep", "drop"] : ["other", "also"];
+      stacks.get(bar)[passes(cell.reach) ? passing : failing] += cell.rollouts;
     }
     return stacks;
   }
@@ -154,7 +157,7 @@ class Panel {
     const longest = Math.max(1, ...[...stacks.values()].map(total));
     this.plot.className = "rows";
     this.plot.replaceChildren(...[["Passes", 3], ["Fails", 1]].flatMap(([label, place]) => {
-      const stack = stacks.get(place) ?? { keep: 0, drop: 0, other: 0 };
+      const stack = stacks.get(place) ?? emptyStack();
       const row = make("div", { title: inWords(stack) }, ...segments(stack, "width", total(stack) / longest));
       return [span("", label), row, span("", count(total(stack)))];
     }));
@@ -172,7 +175,7 @@ class Panel {
         : from === undefined ? `Below ${figure(to)}`
         : to === undefined ? `Above ${figure(from)}` : `${figure(from)} to ${figure(to)}`;
       const height = Math.sqrt(total(stack) / tallest);
-      const element = make("div", { className: "bar", title: `${range}: ${inWords(stack)}` }, ...segments(stack, "height", height));
+      const element = make("div", { className: "bar", title: `${range}\n${inWords(stack)}` }, ...segments(stack, "height", height));
       element.style.left = percent(this.x(bar - 1));
       element.style.width = percent(this.x(0));
       return element;
@@ -197,37 +200,46 @@ class Panel {
   showExamples(passes, bounds) {
     const edges = Object.values(bounds).filter(Number.isFinite);
     const distance = (example) => (edges.length ? Math.min(...edges.map((edge) => Math.abs(example.place - edge))) : 0);
-    const nearest = this.rule.examples.toSorted((a, b) => b.decides - a.decides || distance(a) - distance(b));
+    const rank = (example) => distance(example) - HEAD_START * example.decides;
+    const nearest = this.rule.examples.toSorted((a, b) => rank(a) - rank(b));
     const near = this.isSwitch ? "" : ", near the bound";
     this.examples.replaceChildren(...[true, false].map((side) => {
       const shown = nearest.filter((example) => passes(example.reach) === side).slice(0, SHOWN);
       return div(
         side ? "passing" : "failing",
         make("h4", {}, (side ? "Passing" : "Failing") + near),
-        ...shown.map((example, index) => this.makeExample(example, !index)),
+        ...shown.map((example, index) => this.makeExample(example, !index && !this.isSwitch)),
         shown.length ? "" : make("p", { className: "quiet" }, "None to show."),
       );
     }));
   }
 
+  scoreText(score) {
+    if (score === null) return "∞";
+    const short = Number.isInteger(score) ? score : Number(score.toPrecision(3));
+    // Rounding must not put it on a bound that it is just past.
+    return figure(this.rule.stops.includes(short) ? score : short);
+  }
+
   makeExample(example, open) {
-    const score = this.isSwitch ? "" : make("b", { className: "score" }, example.score === null ? "∞" : figure(example.score));
+    const score = this.isSwitch ? "" : make("b", { className: "score" }, this.scoreText(example.score));
     const texts = example.texts.flatMap(([label, start, omitted, end]) => [
       make("dt", {}, label),
       make("dd", { dir: "auto" }, start, omitted ? span("omitted", `${count(omitted)} characters left out`) : "", end),
     ]);
-    const summary = make("summary", {}, score, make("bdi", {}, example.title), span("quiet", example.facts.join(" · ")));
+    const preview = make("span", { className: "preview", dir: "auto" }, example.texts.at(-1)?.[1].slice(0, 160) ?? "");
+    const summary = make("summary", {}, score, make("bdi", {}, example.title), span("quiet", example.facts.join(" · ")), preview);
     return make("details", { open }, summary, make("dl", {}, ...texts));
   }
 }
 
-const total = (stack) => stack.keep + stack.drop + stack.other;
+const total = (stack) => Object.values(stack).reduce((sum, rollouts) => sum + rollouts);
 
 // YAML reads 1e-7 as text.
 const plain = (value) => (String(value).includes("e") ? value.toExponential().replace(/^(-?\d)e/, "$1.0e") : value);
 
-function inWords({ keep, drop, other }) {
-  return `${count(keep)} kept, ${count(drop)} dropped by this rule alone, ${count(other)} out for another reason`;
+function inWords(stack) {
+  return Object.keys(FATES).filter((fate) => stack[fate]).map((fate) => `${count(stack[fate])} ${FATES[fate]}`).join("\n");
 }
 
 function segments(stack, dimension, size) {
