@@ -62,7 +62,7 @@ def test_a_bound_on_replies_is_forecast_exactly(project, hold_to_reruns):
         {"name": "length", "words": {"min": 4, "max": 30}, "in": ["reasoning", "answer"]},
         {"name": "loops", "compression": {"maxRatio": 1.777}},
         {"name": "sorry", "pattern": {"forbid": "w39|oops"}},
-        {"name": "grams", "repetition": {"size": 2, "maxRatio": 0.25}, "observe": True},
+        {"name": "grams", "repetition": {"size": 2, "maxRatio": 0.08}, "observe": True},
     ]
     with FakeTeacher(rambling) as teacher:
         teachers = [endpoint(teacher, concurrency=1, rollouts=2)]
@@ -76,7 +76,7 @@ def test_a_bound_on_replies_is_forecast_exactly(project, hold_to_reruns):
             ("loops", {"maxRatio": 1.5}),
             ("loops", {"maxRatio": 2}),
             ("sorry", {}),
-            ("grams", {"maxRatio": 0.25}),
+            ("grams", {"maxRatio": 0.08}),
             ("grams", {"maxRatio": 0}),
         )
     assert not any(gaps)

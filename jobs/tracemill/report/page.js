@@ -79,9 +79,11 @@ class Panel {
     const every = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= step);
     const axis = div("axis");
     stops.forEach((stop, index) => {
-      if (Math.abs(stop / every - Math.round(stop / every)) > 1e-6) return;
-      if (index > 1 && stop - stops[index - 1] > every) return; // a far bound, which is not to scale
-      axis.appendChild(span("", figure(stop))).style.left = percent(this.x(index));
+      if (index > 1 && stop - stops[index - 1] > every) { // a far bound, which is not to scale
+        axis.appendChild(span("", "⋯")).style.left = percent(this.x(index));
+      } else if (Math.abs(stop / every - Math.round(stop / every)) < 1e-6) {
+        axis.appendChild(span("", figure(stop))).style.left = percent(this.x(index));
+      }
     });
     return axis;
   }

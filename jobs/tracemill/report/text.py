@@ -17,7 +17,7 @@ def visible_line(text: str) -> str:
 
 def excerpt(text: str, size: int) -> tuple[str, int, str]:
     """The start, how many characters are left out, and the end, which is where a loop shows."""
-    if len(text) <= size:
+    if len(text) <= size + 60:  # the note would be longer than what it saves
         return visible(text), 0, ""
     start, end = size - size // 3, size // 3
     return visible(text[:start]), len(text) - size, visible(text[len(text) - end :])
