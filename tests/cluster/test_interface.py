@@ -56,11 +56,11 @@ def test_the_api_server_refuses(cluster, changes, words):
 
 
 def test_a_recipe_is_the_same_after_the_round_trip(cluster):
-    schema = {"type": "object", "required": ["z", "a"], "properties": {"z": {"const": None}, "a": {}}}
+    schema = {"type": "object", "required": ["z", "a"], "properties": {"z": {"enum": [None, 1.0]}, "a": {}}}
     teacher = ENDPOINT | {"sampling": {"temperature": 1.0, "topP": 0.95}, "labels": {"z": "1", "a": "$(X)"}}
     spec = SPEC | {"prompt": {"user": "සිංහල {{ text }}\n", "schema": schema}, "teachers": [teacher]}
     documents = [Dataset(cluster, "round-trip", spec).manifest]
-    for file in sorted((ROOT / "examples").glob("*.yaml")):
+    for file in [*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/*/recipe.yaml")]:
         documents += [manifest.dataset.written() for manifest in load_manifests([file])]
     for document in documents:
         stored = cluster.apply(document, options=["--dry-run=server", "-o", "json"]).stdout
