@@ -40,7 +40,9 @@ def chart(series: Mapping[str, Counter[int]], top: int) -> Chart:
     for number, own in enumerate(counts):
         start, more = number * width, beyond and number == len(counts) - 1
         span = f"{start:,}" + (" or more" if more else f" to {start + width - 1:,}" * (width > 1))
-        bars.append(Bar(f"{start:,}{'+' * more}" if start % labelled == 0 else "", span, own))
+        crowded = beyond and number >= len(counts) - 3
+        label = f"{start:,}+" if more else "" if crowded or start % labelled else f"{start:,}"
+        bars.append(Bar(label, span, own))
     return Chart(list(series), bars)
 
 

@@ -78,10 +78,12 @@ class Panel {
     const power = 10 ** Math.floor(Math.log10(step));
     const every = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= step);
     const axis = div("axis");
+    const overflows = this.cells.some((cell) => cell.place === 2 * stops.length);
+    if (overflows) axis.append(span("beyond", `>${figure(stops.at(-1))}`));
     stops.forEach((stop, index) => {
       if (index > 1 && stop - stops[index - 1] > every) { // a far bound, which is not to scale
         axis.appendChild(span("", "⋯")).style.left = percent(this.x(index));
-      } else if (Math.abs(stop / every - Math.round(stop / every)) < 1e-6) {
+      } else if (Math.abs(stop / every - Math.round(stop / every)) < 1e-6 && !(overflows && this.x(index) > 0.88)) {
         axis.appendChild(span("", figure(stop))).style.left = percent(this.x(index));
       }
     });
@@ -138,7 +140,8 @@ class Panel {
     if (!gap && rollouts / run.rollouts < (run.minKeptShare ?? 0)) {
       lines.push(span("warning", "Under gates.minKeptShare, so nothing is published."));
     }
-    if (settings.length) lines.push(make("code", {}, settings.map((each) => `--set ${each}`).join(" ")));
+    const pieces = settings.map((each) => `--set ${each}`).join(" ").split(/(?=\.[a-z])/);
+    if (settings.length) lines.push(make("code", {}, ...pieces.flatMap((piece) => [piece, make("wbr", {})])));
     else lines.push(span("quiet hint", this.isSwitch ? "" : "Move the slider to try another bound."));
     this.verdict.replaceChildren(...lines);
   }
