@@ -129,7 +129,10 @@ spec:
     choice: {gold: answer, choices: choices, firstIndex: 1}
   filters:
     - name: in-test-set
-      overlap: {source: {uri: gs://my-bucket/gated/test.jsonl}, columns: [question, choices]}
+      overlap:
+        source: # restricted, so that a report does not show the prompts that match it
+          {uri: gs://my-bucket/gated/test.jsonl, restricted: {citeBy: [q_no]}}
+        columns: [question, choices]
     - {name: wrong, correct: {}}
     - {name: length, words: {min: 120, max: 900}, in: [answer]}
     - {name: leaks, pattern: {forbid: '(?i)\bpassage\b|answer key|https?://'}}
