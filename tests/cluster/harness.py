@@ -84,6 +84,7 @@ class Cluster:
         self.kubeconfig = str(kubeconfig)
         self._api = client.CoreV1Api(config.new_client_from_config(self.kubeconfig)).api_client
         self._forwards = {}
+        self._forwarding = threading.Lock()
 
     def run(self, program, *arguments, stdin=None, check=True):
         command = [program, "--kubeconfig", self.kubeconfig, "--namespace", NAMESPACE, *map(str, arguments)]
@@ -124,6 +125,10 @@ class Cluster:
 
     def url(self, target, port):
         """Where this machine reaches a port of `service/NAME`, `deployment/NAME` or `pod/NAME`."""
+        with self._forwarding:
+            return self._forward(target, port)
+
+    def _forward(self, target, port):
         process, url = self._forwards.get((target, port), (None, None))
         if process is None or process.poll() is not None:
             command = ["kubectl", "--kubeconfig", self.kubeconfig, "-n", NAMESPACE, "port-forward", target]

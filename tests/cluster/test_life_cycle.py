@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -44,7 +45,7 @@ def stages(dataset):
     return Counter(job["metadata"]["labels"]["tracemill.dev/stage"] for job in dataset.children("jobs"))
 
 
-def test_a_tpu_pod_that_is_evicted_and_then_lost_resumes(cluster, started, unique):
+def a_tpu_pod_that_is_evicted_and_then_lost_resumes(cluster, started, unique):
     text = '$(HOME) $$ `id` "; exit 1'
     dataset = started(held(cluster, unique("spot"), on_tpu(args=["--chat-template", text])))
     before = draw_until(dataset, 10)
@@ -71,7 +72,7 @@ def test_a_tpu_pod_that_is_evicted_and_then_lost_resumes(cluster, started, uniqu
     assert len({re.search(r"--seed (\d+)", start)[1] for start in starts}) == 2
 
 
-def test_a_worker_that_is_killed_outright_resumes(cluster, started, unique):
+def a_worker_that_is_killed_outright_resumes(cluster, started, unique):
     dataset = started(held(cluster, unique("killed")))
     draw_until(dataset, 10)
     (pod,) = dataset.drawing_pods()
@@ -87,19 +88,7 @@ def test_a_worker_that_is_killed_outright_resumes(cluster, started, unique):
     assert dataset.rows() == expected_rows()
 
 
-def test_the_operator_may_be_killed_at_every_stage(cluster, started, unique):
-    dataset = started(simple(cluster, unique("orphan")))
-    for stage in ("prepare", "generate", "filter", "publish"):
-        until(lambda stage=stage: dataset.children("jobs", stage), f"the {stage} Job", dataset.describe)
-        operator = "app.kubernetes.io/name=tracemill-operator"
-        cluster.kubectl("delete", "pod", "-l", operator, "--force", "--grace-period=0")
-    dataset.wait_ready()
-    assert dataset.rows() == expected_rows()
-    assert stages(dataset) == {"prepare": 1, "generate": 1, "filter": 1, "publish": 1}
-    assert set(cluster.teaching(dataset.name)["asked"].values()) == {1}
-
-
-def test_thresholds_change_without_drawing_anything_twice(cluster, started, unique):
+def thresholds_change_without_drawing_anything_twice(cluster, started, unique):
     dataset = started(held(cluster, unique("tuned"), filters=longer_than(3)))
     draw_until(dataset, 10)
     pods = dataset.drawing_pods()
@@ -118,7 +107,7 @@ def test_thresholds_change_without_drawing_anything_twice(cluster, started, uniq
     assert set(cluster.teaching(dataset.name)["asked"].values()) == {1}
 
 
-def test_suspending_and_changing_pods_lose_only_what_was_in_flight(cluster, started, unique):
+def suspending_and_changing_pods_lose_only_what_was_in_flight(cluster, started, unique):
     dataset = started(held(cluster, unique("paused"), on_tpu()))
     first = draw_until(dataset, 10)
     dataset.apply(suspend=True).wait_reason("Suspended")
@@ -138,6 +127,38 @@ def test_suspending_and_changing_pods_lose_only_what_was_in_flight(cluster, star
     dataset.wait_ready()
     assert dataset.rows() == expected_rows()
     assert sum(cluster.teaching(dataset.name)["asked"].values()) == PROMPTS + 2 * IN_FLIGHT
+
+
+STORIES = [
+    a_tpu_pod_that_is_evicted_and_then_lost_resumes,
+    a_worker_that_is_killed_outright_resumes,
+    thresholds_change_without_drawing_anything_twice,
+    suspending_and_changing_pods_lose_only_what_was_in_flight,
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(cluster, started, unique):
+    """The stories mostly wait for the kubelet, so they run side by side."""
+    with ThreadPoolExecutor(len(STORIES)) as threads:
+        return {story: threads.submit(story, cluster, started, unique) for story in STORIES}
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_story(outcomes, story):
+    outcomes[story].result()
+
+
+def test_the_operator_may_be_killed_at_every_stage(cluster, started, unique):
+    dataset = started(simple(cluster, unique("orphan")))
+    for stage in ("prepare", "generate", "filter", "publish"):
+        until(lambda stage=stage: dataset.children("jobs", stage), f"the {stage} Job", dataset.describe)
+        operator = "app.kubernetes.io/name=tracemill-operator"
+        cluster.kubectl("delete", "pod", "-l", operator, "--force", "--grace-period=0")
+    dataset.wait_ready()
+    assert dataset.rows() == expected_rows()
+    assert stages(dataset) == {"prepare": 1, "generate": 1, "filter": 1, "publish": 1}
+    assert set(cluster.teaching(dataset.name)["asked"].values()) == {1}
 
 
 def test_deleting_needs_no_operator_and_keeps_the_data(cluster, started, unique):

@@ -74,7 +74,7 @@ async def open_vllm_engine(vllm: Vllm, asking: Asking, setting: Setting) -> Asyn
             watched = _Watched(engine)
             watcher = asyncio.create_task(_watch(server, session, vllm.startup_seconds))
             watcher.add_done_callback(
-                lambda done: done.cancelled() or watched.end(f"{field}: {done.result()}")
+                lambda done: None if done.cancelled() else watched.end(f"{field}: {done.result()}")
             )
             try:
                 yield watched
