@@ -23,7 +23,7 @@ RUN --mount=from=installer,source=/uv/bin,target=/uv cd /usr/share/tracemill \
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 extras = [project["optional-dependencies"][name] for name in os.environ["EXTRAS"].split(",")]; \
 print(*sum(extras, project["dependencies"]), sep="\n")' >requirements.txt \
- && UV_SYSTEM_CERTS=1 /uv/uv pip install --python "$(command -v python)" --no-cache --compile-bytecode \
+ && UV_SYSTEM_CERTS=1 /uv/uv pip install --quiet --python "$(command -v python)" --no-cache --compile-bytecode \
       --requirement requirements.txt --constraint constraints.txt \
  && useradd --uid 65532 --no-create-home --home-dir /tmp tracemill
 
