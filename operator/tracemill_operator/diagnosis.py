@@ -79,6 +79,7 @@ def _pod_findings(pod: Pod, job: Job, seen: Observed, stuck_seconds: int) -> Ite
         return
     age = (seen.now - (pod.placed_at or seen.now)).total_seconds()
     limit = job.startup_seconds
+    late = limit is not None and pod.phase == "Pending" and age > limit
     if problem := _container_problem(pod):
         yield Finding(problem, hopeless=limit is not None and age > min(limit, stuck_seconds))
     elif (crash := _sidecar_crash(pod, seen.now)) and not pod.worker.ended:
@@ -87,14 +88,13 @@ def _pod_findings(pod: Pod, job: Job, seen: Observed, stuck_seconds: int) -> Ite
         told = crash.get("message") or crash.get("reason") == "OOMKilled"
         problem = _sidecar_problem(pod, crash)
         problem.needs_person = pod.sidecar.restarts > 1
-        yield Finding(problem, hopeless=bool(looping and told and limit and age < limit))
-    elif pod.phase == "Pending":
-        late = limit is not None and age > limit
-        if late or pod.uid in seen.warnings:
-            cause = _sentence(seen.warnings.get(pod.uid, f"it has taken over {limit} s"))
-            advice = "Check its volumes, or for a slow image pull raise vllm.startupSeconds."
-            message = f"its pod has not started: {cause} {advice}"
-            yield Finding(Problem(reason="PodStuck", message=message, needs_person=late), hopeless=late)
+        # A sidecar that dies at once keeps the worker from starting, so then there is no such deadline.
+        yield Finding(problem, hopeless=late or bool(looping and told and limit and age < limit))
+    elif late or (pod.phase == "Pending" and pod.uid in seen.warnings):
+        cause = _sentence(seen.warnings.get(pod.uid, f"it has taken over {limit} s"))
+        advice = "Check its volumes, or for a slow image pull raise vllm.startupSeconds."
+        message = f"its pod has not started: {cause} {advice}"
+        yield Finding(Problem(reason="PodStuck", message=message, needs_person=late), hopeless=late)
 
 
 def _container_problem(pod: Pod) -> Problem | None:

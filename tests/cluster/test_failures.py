@@ -25,6 +25,7 @@ def keyed(secret, key):
 
 
 CRASH = [{"name": "CRASH", "value": "the weights do not fit"}]
+LINGER = [{"name": "LINGER", "value": "5"}]
 CASES = {
     "crash": Case(
         {"teachers": [on_tpu(env=CRASH)]},
@@ -39,7 +40,7 @@ CASES = {
         ["localhost/no-such-image:1", "imagePullSecrets", "free its accelerator"],
     ),
     "no-start": Case(
-        {"teachers": [on_tpu(accelerator=None, image=STAND_INS, env=CRASH, startupSeconds=20)]},
+        {"teachers": [on_tpu(accelerator=None, image=STAND_INS, env=CRASH + LINGER, startupSeconds=20)]},
         "VllmCrashed",
         "Failed",
         ["the weights do not fit", "tracemill.dev/rerun"],

@@ -54,6 +54,12 @@ STUCK = {
         "key A",
         SETTINGS.stuck_seconds,
     ),
+    "silent-crash-before-the-worker": (
+        {"worker": waiting("PodInitializing"), "sidecar": crashed(5, message="")},
+        "VllmCrashed",
+        "exited with code 1",
+        STARTUP_SECONDS,
+    ),
     "endless-pull": ({"worker": waiting("PodInitializing")}, "PodStuck", "startupSeconds", STARTUP_SECONDS),
 }
 
