@@ -89,7 +89,7 @@ def test_a_bound_on_prompts_says_what_is_still_to_draw(project, hold_to_reruns):
     with FakeTeacher() as teacher:
         project.source(rows).run(teacher, filters=filters)
         changes = ("long", {"max": 5}), ("long", {"max": 9}), ("long", {"max": 11}), ("again", {})
-        assert hold_to_reruns(teacher, *changes) == [0, 4, 12, 1]
+        assert hold_to_reruns(teacher, *changes) == [0, 4, 13, 1]
 
 
 def test_agreement_knows_which_stopped_prompts_would_go_on(project, hold_to_reruns):

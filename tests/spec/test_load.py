@@ -101,11 +101,23 @@ def test_a_bad_field_is_named(change, message):
 
 
 def test_showing_the_gold_column_is_warned_of():
-    spec = SPEC | {"verify": {"exact": {"gold": "q"}}}
+    spec = SPEC | {"verify": {"exact": {"gold": "q"}}, "filters": [{"name": "wrong", "correct": {}}]}
     assert parse_dataset(manifest(spec)).spec.warnings == [
         "prompt.user shows the gold column q, so the teacher does not answer blind"
     ]
     assert not parse_dataset(manifest(spec | {"verify": {"exact": {"gold": "key"}}})).spec.warnings
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"prompt": {"user": "Explain {q}"}}, "names no column"),
+        ({"verify": {"exact": {"gold": "g"}}}, "can be kept"),
+    ],
+)
+def test_what_is_seldom_meant_is_warned_of(change, warning):
+    [found] = parse_dataset(manifest(SPEC | change)).spec.warnings
+    assert warning in found
 
 
 def test_a_schema_means_the_same_once_kubectl_has_removed_its_nulls():

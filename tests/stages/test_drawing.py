@@ -183,3 +183,30 @@ def test_live_metrics_give_provisional_drops_that_match_the_final_ones(project):
     assert values["settled_rollouts", None] == values["planned_rollouts", None] == 40
     assert values["drawn_rollouts_total", None] == values["reply_seconds_count", None] == 30
     assert values["avoided_rollouts_total", None] == project.stats["avoided"]["weak"] == 10
+
+
+def test_a_budget_is_spent_on_whole_prompts(project):
+    with FakeTeacher(lambda prompt, _: str(number_in(prompt))) as teacher:  # 4 tokens with the prompt
+        fields = agreed(teacher, 8, minCorrect=6)
+        fields["teachers"] = [endpoint(teacher, concurrency=256, rollouts=8, budget={"tokens": 4 * 43})]
+        assert len(project.source(questions(100)).run(**fields)) == 40
+    assert (teacher.asked.total(), project.stats["dropped"]) == (43, {"weak": 0, "wrong": 0, "budget": 760})
+
+
+def test_a_budget_counts_prompts_that_have_gone(project):
+    with FakeTeacher(lambda *_: "x" * 68) as teacher:
+        project.source(questions(100)).run(teachers=[endpoint(teacher, budget={"tokens": 400})])
+        project.command("run", "--limit", "50")
+        project.source(questions(100, start=100)).run(teachers=[endpoint(teacher, budget={"tokens": 500})])
+    assert teacher.asked.total() == 25
+
+
+def test_teachers_that_share_a_folder_keep_their_own_budgets(project):
+    with FakeTeacher(lambda *_: "x" * 68) as teacher:
+        for tokens in (100, 200):
+            halves = {"a": "gold | int < 20", "b": "gold | int >= 20"}
+            teachers = [
+                endpoint(teacher, name, where=w, budget={"tokens": tokens}) for name, w in halves.items()
+            ]
+            rows = project.source(questions(40)).run(teachers=teachers)
+    assert len(rows) == 20

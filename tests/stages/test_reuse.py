@@ -216,3 +216,24 @@ def test_after_any_edits_a_reused_store_publishes_what_a_fresh_one_would(tmp_pat
         seeds = [body["seed"] for body in teacher.bodies]
         assert len(seeds) == len(set(seeds))
         assert published[-1] == build(fresh, teacher, edits[-1])
+
+
+def test_an_empty_reply_is_drawn_again_on_request(project):
+    with FakeTeacher(lambda _, nth: "Yes." if nth else "") as teacher:
+        with pytest.raises(GateError):
+            project.source(questions(2)).run(teacher)
+        project.command("run", "--retry-failed")
+    assert len(project.rows()) == 2
+
+
+def test_a_trials_answers_never_pass_for_the_real_teachers(project):
+    with FakeTeacher(lambda *_: "Real.") as real, FakeTeacher(lambda *_: "Trial.") as trial:
+        project.source(questions(4)).write(real).command("run", "--teacher", trial.url, "--limit", "2")
+        assert {row["messages"][1]["content"] for row in project.run(real)} == {"Real."}
+
+
+def test_the_card_names_the_engine_that_drew(project):
+    with FakeTeacher() as teacher:
+        project.source(questions(2)).run(teacher)
+    project.run(teachers=[{"name": "t", "model": "fake", "command": {"argv": ["false"]}}])
+    assert "| Engine | an OpenAI-compatible server |" in project.card

@@ -8,10 +8,12 @@ from tracemill.rules import Trace
 def prompt(text="Why?", *, system=None, images=(), **columns):
     blobs = [Blob(digest, "image/png", None) for digest in images]
     return Prompt(
-        "d", 0, 0, "id", 0, "row 1", False, "train", system, [Turn("user", text)], blobs, columns, [], {}
+        "d", 0, 0, "id", 0, "row 1", False, "train", system, [Turn("user", text)], blobs, columns, ["t"], {}
     )
 
 
 def trace(content="Because.", *, reasoning=None, finish="stop", tokens=(1, 1), **facts):
-    rollout = Rollout("d", 0, 0, 0, "draw", finish, *tokens, False, None, None, 0, None, content, reasoning)
+    rollout = Rollout(
+        "d", 0, 0, 0, "draw", finish, *tokens, False, None, None, 0, "", False, None, content, reasoning
+    )
     return Trace(prompt(), rollout, split_reply(content, reasoning, None), **facts)

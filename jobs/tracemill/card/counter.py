@@ -47,11 +47,13 @@ class StatsCounter:
         self._observing = [(index, item) for index, item in enumerate(spec.filters) if item.observe]
         self._observed = dict.fromkeys((item.name for _, item in self._observing), 0)
         self._prompts = Counter[str]()
+        self._unasked = 0
         self._sums: dict[_Key, list[int]] = {}  # rollouts, prompt tokens and completion tokens
         self._batch: list[list[float | None]] = []  # the kept length, and then each rule's score
         self._distributions = [Distribution() for _ in range(1 + len(spec.filters))]
 
     def add(self, prompt: Prompt, cases: list[Case]) -> None:
+        self._unasked += not prompt.teachers
         for teacher in prompt.teachers:
             self._prompts[teacher] += 1
             self.asked += self._rollouts[teacher]
@@ -82,6 +84,9 @@ class StatsCounter:
         stats.teachers = {
             t.name: TeacherStats(self._prompts[t.name], model=t.public_model) for t in spec.teachers
         }
+        for name, engine in self._verdict_set.engines:
+            stats.teachers[name].engines.append(engine)
+        stats.unasked = self._unasked
         stats.sources = [
             SourceStats(
                 facts.rows,

@@ -92,9 +92,10 @@ class Page:
         spec, stats = self.dataset.spec, self.stats
         if spec.publish.card.description:
             yield spec.publish.card.description.strip()
-        models = ", ".join(dict.fromkeys(markdown.text(teacher.public_model) for teacher in spec.teachers))
+        drawn = [own.model for own in stats.teachers.values() if own.engines]
+        models, asked = ", ".join(map(markdown.text, dict.fromkeys(drawn))), stats.prompts - stats.unasked
         yield (
-            f"{sum(stats.rows.values()):,} rows, distilled from {models} on {stats.prompts:,} prompts. "
+            f"{sum(stats.rows.values()):,} rows, distilled from {models} on {asked:,} prompts. "
             f"Of {stats.rollouts:,} rollouts, {stats.kept:,} were kept "
             f"({markdown.share(stats.kept, stats.rollouts)})."
         )

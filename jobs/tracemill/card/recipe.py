@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from tracemill import __version__
+from tracemill.card.stats import Stats
 from tracemill.core.uris import is_hub
 from tracemill.sources.base import Source
 from tracemill.spec.dataset import TraceDataset
@@ -37,7 +38,7 @@ def shareable_manifest(dataset: TraceDataset, prompt_set: PromptSet) -> str:
     return yaml.safe_dump(document | {"spec": written}, sort_keys=False, allow_unicode=True)
 
 
-def provenance(dataset: TraceDataset, prompt_set: PromptSet) -> dict[str, Any]:
+def provenance(dataset: TraceDataset, prompt_set: PromptSet, stats: Stats) -> dict[str, Any]:
     spec = dataset.spec
     sources = [
         {
@@ -54,7 +55,7 @@ def provenance(dataset: TraceDataset, prompt_set: PromptSet) -> dict[str, Any]:
         teacher.name: {
             "model": teacher.public_model,
             "revision": prompt_set.revisions[teacher.name],
-            "engine": teacher.backend.describe(),
+            "engines": stats.teachers[teacher.name].engines,
             "labels": dict(sorted(teacher.labels.items())),
         }
         for teacher in spec.teachers

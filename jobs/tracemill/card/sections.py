@@ -29,6 +29,8 @@ def sources(spec: Spec, prompt_set: PromptSet, stats: Stats) -> Iterator[str]:
         notes += [f"passages of about {source.passages.words} words"] if source.passages else []
         rows.append((own.name, "; ".join(notes), own.prompts, own.rollouts, own.kept))
     yield table(["Source", "Details", "Prompts", "Rollouts", "Kept"], rows)
+    if stats.unasked:
+        yield f"Prompts that no teacher was given: {stats.unasked:,}."
     if skipped := sum(source.skipped_files for source in stats.sources):
         yield f"Files that could not be read in full, such as scanned or encrypted PDFs: {skipped:,}."
     if repaired := sum(source.repaired_rows for source in stats.sources):
@@ -68,7 +70,7 @@ def _settings(teacher: Teacher, revision: str | None, own: TeacherStats) -> dict
     return {
         "Model": teacher.public_model,
         "Revision": revision,
-        "Engine": teacher.backend.describe(),
+        "Engine": "; ".join(own.engines),
         "Context length": (teacher.backend.context_length and f"{teacher.backend.context_length:,} tokens")
         or None,
         "Thinking": {True: "on", False: "off", None: "the model's default"}[teacher.thinking],

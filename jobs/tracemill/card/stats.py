@@ -23,6 +23,7 @@ class Totals(Struct, rename="camel"):
 
 class TeacherStats(Totals):
     model: str = ""
+    engines: list[str] = []  # those that drew its rollouts, which the manifest may no longer name
     tokens: Tokens = field(default_factory=Tokens)
     outcomes: dict[str, int] = {}  # the verifier's
     censored: bool = False  # some prompts were stopped early, so the share of correct rollouts is biased
@@ -37,6 +38,7 @@ class SourceStats(Totals):
 
 class Stats(Totals):
     rows: dict[str, int] = {}  # by split
+    unasked: int = 0  # of the prompts, those that no teacher was given
     withheld: int = 0  # kept rollouts of restricted rows, which are not in these files
     observed: dict[str, int] = {}  # what each `observe` rule would drop of the kept rollouts
     avoided: dict[str, int] = {}  # of the dropped rollouts, those that were never drawn

@@ -24,7 +24,10 @@ def run(
     api_key_env: options.ApiKey = None,
     settings: options.Settings = None,
     retry_failed: Annotated[
-        bool, Option("--retry-failed", help="Draw refused rollouts again, and repeat checks that timed out.")
+        bool,
+        Option(
+            "--retry-failed", help="Draw refused and empty rollouts again, and repeat checks that timed out."
+        ),
     ] = False,
     metrics_port: Annotated[
         int | None,
@@ -67,6 +70,10 @@ def _build(run: "Run", retry_failed: bool, metrics_port: int | None) -> Publishe
     if released.superseded:
         print(f"A later run has published to {released.uri}, and was left alone.\n")
     else:
+        if run.restricted_uri:
+            print(f"Published every row, the restricted ones too, to {tables.shown_path(run.restricted_uri)}")
+        elif run.spec.has_restricted:
+            print("Restricted rows are withheld; publish.restrictedUri would get them.")
         print(f"Published {released.rows:,} rows to {tables.shown_path(released.uri)}\n")
     return run.published(released.version)
 

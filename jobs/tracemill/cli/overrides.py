@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from tracemill.core.errors import ManifestError
+from tracemill.core.hashing import digest
 from tracemill.core.uris import absolute, is_hub
 from tracemill.spec.dataset import TraceDataset
 from tracemill.spec.load import Manifest, in_dependency_order, load_manifests, parse_dataset
@@ -75,7 +76,7 @@ class Overrides:
             fields.pop("revision", None)
             fields["model"] = str(Path(self.model).resolve()) if self.model.startswith(".") else self.model
             if index:  # teachers that became the same model would share their answers
-                fields["seed"] = (teacher.seed or 0) + index
+                fields["seed"] = int(digest(teacher.seed, teacher.name)[:7], 16)
         if self.teacher in ("local", "vllm"):
             del fields[teacher.kind]
             fields |= {self.teacher: {}, "seesRestricted": teacher.takes_restricted}
@@ -84,6 +85,9 @@ class Overrides:
             key = {"apiKey": {"secret": "command-line", "key": self.api_key_env}} if self.api_key_env else {}
             # The manifest's trust was in another server.
             fields |= {"endpoint": {"url": self.teacher, **key}, "seesRestricted": False}
+            if fields["model"] == teacher.model and self.teacher != getattr(teacher.backend, "url", None):
+                # Or this server's answers would later pass for those of the manifest's teacher.
+                fields["revision"] = "command-line"
         elif self.teacher:
             raise ManifestError("--teacher must be local, vllm or a URL such as http://localhost:8000/v1")
         return fields

@@ -80,6 +80,8 @@ class Rollout(Struct, gc=False):
     context_length: int | None  # the conditions of the draw, which tell when to draw it again
     cut_ratio: float | None
     retry_round: int
+    engine: str  # for the card
+    blank: bool  # it has no text, which a light read could not tell
     error: str | None
     content: str = ""
     reasoning: str | None = None

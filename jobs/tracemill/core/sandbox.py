@@ -136,6 +136,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 def _shown(value: object) -> object:
     if value is None:
         raise ValueError("it shows a null value")
+    if callable(value) and not isinstance(value, StrictUndefined):
+        raise ValueError("it shows a function, not a column or a result")
     return value
 
 

@@ -11,6 +11,8 @@ from tracemill.core import sandbox
 from tracemill.core.errors import ManifestError, RowError
 from tracemill.core.text import one_line
 
+_COLUMNS = "columns"
+
 
 def _path(node: nodes.Node) -> tuple[str, ...]:
     if isinstance(node, nodes.Getattr) and (start := _path(node.node)):
@@ -33,6 +35,16 @@ class Template:
             and isinstance(node.node, nodes.Name)
         }
         self.required = self.names - guarded
+        # `columns["Question text"]` reaches a column whose name is not a word.
+        quoted = {
+            node.arg.value
+            for node in tree.find_all(nodes.Getitem)
+            if _path(node.node) == (_COLUMNS,) and isinstance(node.arg, nodes.Const)
+            if isinstance(node.arg.value, str) and _COLUMNS in self.names
+        }
+        self._quoted = quoted
+        if quoted:
+            self.names, self.required = (names - {_COLUMNS} | quoted for names in (self.names, self.required))
         self.paths = frozenset(filter(None, map(_path, tree.find_all(nodes.Getattr))))
         shown = tree.body[0].nodes if len(tree.body) == 1 and isinstance(tree.body[0], nodes.Output) else []
         self._only = shown[0].name if len(shown) == 1 and isinstance(shown[0], nodes.Name) else None
@@ -47,6 +59,8 @@ class Template:
             return self._literal
         if self._only and isinstance(text := values.get(self._only), str):
             return text
+        if self._quoted:
+            values = {**values, _COLUMNS: {name: values[name] for name in self._quoted if name in values}}
         try:
             return sandbox.render(self._compiled, values)
         except (TimeoutError, OverflowError, MemoryError) as error:

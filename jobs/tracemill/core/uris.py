@@ -24,6 +24,12 @@ def absolute(uri: str, folder: Path) -> str:
     return str(folder / Path(uri).expanduser()) if is_local(uri) else uri
 
 
+def lies_in(uri: str, folder: str) -> bool:
+    """Whether it is that folder or bucket prefix, or below it."""
+    inner, outer = (str(Path(each).resolve()) if is_local(each) else each for each in (uri, folder))
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+
+
 def _files(uri: str) -> str:
     if not is_local(uri) and uri.partition("://")[0] not in BUCKET_SCHEMES:
         raise ValueError("must be a path, or start with gs://, s3:// or az://")

@@ -48,8 +48,11 @@ class Duplicate(Rule):
                 return 0  # empty cells say nothing about the prompt
             keys = {hashlib.blake2b(f"{setting}\n{text}".encode(), digest_size=12).digest() for text in texts}
             is_repeat = not seen.isdisjoint(keys)
-            seen.update(keys)
-            return 1 if is_repeat else nearest.add(texts.options_sorted, setting) if nearest else 0
+            # A prompt that is out already must not cost its copies their place.
+            counts = bool(prompt.teachers) and not prompt.dropped_by
+            if counts:
+                seen.update(keys)
+            return 1 if is_repeat else nearest.add(texts.options_sorted, setting, counts) if nearest else 0
 
         return score
 
@@ -70,7 +73,7 @@ class _NearIndex:
         self._sketches = np.empty((1, _PERMUTATIONS), self._blank.hashvalues.dtype)
         self._settings: list[int] = []
 
-    def add(self, text: str, setting: str) -> float:
+    def add(self, text: str, setting: str, remember: bool) -> float:
         """The similarity to the nearest earlier text that passed."""
         sketch, count, wanted = self._blank.copy(), len(self._settings), hash(setting)
         starts = range(max(1, len(text) - _SHINGLE_CHARS + 1))
@@ -79,7 +82,7 @@ class _NearIndex:
         # All at once, because a shared template can make candidates of most earlier prompts.
         shared = (self._sketches[candidates] == sketch.hashvalues).sum(axis=1).max(initial=0)
         similarity = int(shared) / _PERMUTATIONS
-        if similarity <= self._bound:
+        if remember and similarity <= self._bound:
             if count == len(self._sketches):
                 self._sketches.resize((2 * count, _PERMUTATIONS), refcheck=False)
             self._sketches[count] = sketch.hashvalues

@@ -1,7 +1,7 @@
 """A source's fields, and what a reader is given."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -95,5 +95,6 @@ class Reading:
     wanted: frozenset[str]  # the columns that the manifest names, to recognise a header by
     pin: Callable[[list[str | None], Callable[[], str]], str]  # the stored answer, or else resolve and store
     upstreams: Mapping[str, Published]
+    outputs: Sequence[str] = ()  # the run's own folders, which a wide pattern must not take in
     revision: str | None = None  # set by a reader whose source has one
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # why a file gave no rows, by its name

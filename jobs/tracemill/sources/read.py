@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tracemill.core.errors import ManifestError
 from tracemill.core.text import suggestion
-from tracemill.core.uris import is_hub
+from tracemill.core.uris import is_hub, lies_in
 from tracemill.destinations.open import open_destination
 from tracemill.sources.base import Reading, Row, Source
 from tracemill.sources.file import SourceFile
@@ -28,6 +28,8 @@ def read_rows(source: Source, reading: Reading) -> Iterator[Row]:
 def _files_rows(uri: str, source: Source, reading: Reading) -> Iterator[Row]:
     field = f"{reading.field}.uri"
     for match in matches(uri, reading.folder, field):
+        if any(lies_in(match.uri, place) and not lies_in(match.folder, place) for place in reading.outputs):
+            continue
         own = replace(reading, wanted=reading.wanted.difference(match.columns))
         file = SourceFile(Path(), match.uri, match.name, source, own)
         reason = None if match.named else reason_to_pass_over(match.name, source)

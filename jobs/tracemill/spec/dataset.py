@@ -9,6 +9,7 @@ from pydantic.alias_generators import to_camel
 from tracemill.core import json_schema, limits
 from tracemill.core.errors import ManifestError
 from tracemill.core.model import Column, DatasetName, Model, Share
+from tracemill.core.templates import template
 from tracemill.core.uris import FilesUri
 from tracemill.layouts import LAYOUTS
 from tracemill.rules import Rule
@@ -143,6 +144,12 @@ class Spec(Model):
         found = [
             f"{field} shows the gold column {gold}, so the teacher does not answer blind" for field in shown
         ]
+        asked = self.prompt
+        if not (asked.messages or asked.images or any(used.names for used in asked.templates.values())):
+            found.append("prompt.user names no column, so all prompts are the same; write {{ column }}")
+        checked = any(item.kind in ("correct", "plugin") for item in self.filters)
+        if self.verify and not (checked or LAYOUTS[self.publish.layout].needs_wrong):
+            found.append("no filter is of the kind `correct`, so wrong rollouts can be kept")
         for index, teacher in enumerate(self.teachers):
             if lost := teacher.sampling.lost(teacher.unsupported):
                 names = ", ".join(map(to_camel, lost))
@@ -178,14 +185,15 @@ class Spec(Model):
     @model_validator(mode="after")
     def _check_filters(self) -> Self:
         _unique("filters", [item.name for item in self.filters])
-        most = max(teacher.rollouts for teacher in self.teachers)
+        fewest = min(self.teachers, key=lambda teacher: teacher.rollouts)
         for index, item in enumerate(self.filters):
             rule = item.built_in
             if lack := rule and self._lack(rule):
                 raise ValueError(f"filters[{index}]: {item.name} needs {lack}")
-            if isinstance(rule, Agreement) and (rule.min_correct or 0) > most:
+            if isinstance(rule, Agreement) and not item.observe and (rule.min_correct or 0) > fewest.rollouts:
                 raise ValueError(
-                    f"filters[{index}]: minCorrect is above the {most} rollouts that a prompt gets"
+                    f"filters[{index}]: minCorrect is above the {fewest.rollouts} rollouts "
+                    f"that a prompt gets from {fewest.name}"
                 )
         return self
 
@@ -199,10 +207,18 @@ class Spec(Model):
             raise ValueError(f"publish.explode: prompt.schema has no array called {publish.explode}")
         if publish.format == "jsonl" and self.prompt.images:
             raise ValueError("publish.format: images need parquet")
-        if publish.layout == "rows" and not (schema or publish.columns or self.verify or self.filters):
+        if publish.layout == "rows" and not (schema or publish.columns or self.verify or publish.select):
             raise ValueError(
-                "publish: rows would hold no reply; add columns such as {answer: '{{ reply.answer }}'}"
+                "publish: rows would hold no reply; add columns such as {answer: '{{ reply.answer }}'}, "
+                "or select the source's columns if that is meant"
             )
+        labels = {label for teacher in self.teachers for label in teacher.labels}
+        for name, source in publish.columns.items():
+            used = {
+                path[2] for path in template(source).paths if path[:2] == ("teacher", "labels") and path[2:]
+            }
+            if unknown := used - labels - set(dir(dict)):
+                raise ValueError(f"publish.columns.{name}: no teacher has the label {min(unknown)}")
         return self
 
 

@@ -32,7 +32,7 @@ class Prices(Model):
 
 
 class Budget(Model):
-    """A limit on what this dataset's stored rollouts may add up to, across restarts and pods.
+    """A limit on what a teacher's stored rollouts may add up to, across restarts, pods and new prompts.
     It has exactly one of its fields."""
 
     tokens: Annotated[int, Field(ge=1)] | None = None

@@ -37,7 +37,7 @@ def filter_rollouts(run: Run, prepared: Prepared) -> Filtered:
             total.merge(sums)
         tallies = [total.tally(spec, teacher.name).model_dump() for teacher in spec.teachers]
         redraws = {teacher.name: Redraws(*total.redraws[teacher.name]) for teacher in spec.teachers}
-        return VerdictSet(prepared.id, shards, tallies, redraws, total.estimated)
+        return VerdictSet(prepared.id, shards, tallies, redraws, total.estimated, sorted(total.engines))
 
     name = _name_of(spec, prepared, ledgers)
     verdict_set = storage.filtered_once(name, judge_all)
@@ -64,6 +64,7 @@ class _Sums:
     counts: dict[tuple[str, str, str | None], list[int]] = field(default_factory=lambda: defaultdict(_zeros))
     redraws: dict[str, list[int]] = field(default_factory=lambda: defaultdict(_zeros))
     estimated: int = 0
+    engines: set[tuple[str, str]] = field(default_factory=set)  # with the teacher's name
 
     def add(self, entry: Entry, verdicts: list[Verdict]) -> None:
         for verdict in verdicts:
@@ -73,6 +74,7 @@ class _Sums:
             count[2] += verdict.draw is None
         for rollout in entry.rollouts.values():
             self.estimated += rollout.estimated
+            self.engines.add((verdicts[0].teacher, rollout.engine))
         for rollout in entry.set_aside:
             if not rollout.error:
                 _add_to(
@@ -85,6 +87,7 @@ class _Sums:
         for teacher, count in other.redraws.items():
             _add_to(self.redraws[teacher], count)
         self.estimated += other.estimated
+        self.engines |= other.engines
 
     def tally(self, spec: Spec, teacher: str) -> Tally:
         def count(status: str, rule: str | None = None) -> Count:

@@ -38,7 +38,7 @@ def take_inventory(run: Run) -> list[Stored]:
     storage = run.storage
     # Listed first, so that nothing written from here on can be taken for unused.
     sizes = {path: size for kind in KINDS for path, size in storage.place.list(kind).items()}
-    used = set(_used(storage))
+    used = set(_used(storage, run.dataset.name))
     if sizes:
         used.update(
             folder
@@ -51,7 +51,11 @@ def take_inventory(run: Run) -> list[Stored]:
     ]
 
 
-def _used(storage: Storage) -> Iterator[str]:
+def _used(storage: Storage, name: str) -> Iterator[str]:
+    # Another dataset's latest run may have been a trial, and its manifest is not at hand.
+    for path in storage.place.list("runs"):
+        if path.endswith(".json") and path.split("/")[1] != name:
+            yield from (path, *storage.run_record(path).folders)
     prepared = set()
     for claim in storage.claims():
         prepared.add(claim.prepared)
@@ -63,9 +67,9 @@ def _used(storage: Storage) -> Iterator[str]:
             prepared.add(verdict_set.prepared)
             yield from (shard.path for shard in verdict_set.shards)
     has_blobs = bool(storage.blob_digests())
-    for name in prepared:
-        yield f"prepared/{name}.json"
-        for shard in storage.prepared(name).shards:
+    for marker in prepared:
+        yield f"prepared/{marker}.json"
+        for shard in storage.prepared(marker).shards:
             yield shard.path
             for prompt in storage.prompts(shard) if has_blobs else ():
                 yield from (f"blobs/{blob.digest}" for blob in _blobs_in(prompt.columns))

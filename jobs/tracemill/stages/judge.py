@@ -3,7 +3,8 @@
 from tracemill.core.errors import TemporaryError
 from tracemill.core.records import BUDGET, CUT, WITHHELD, Rollout, Verdict
 from tracemill.core.structured import schema_check
-from tracemill.rules import Trace
+from tracemill.rules import Rule, Trace
+from tracemill.rules.agreement import Agreement
 from tracemill.spec.dataset import Spec
 from tracemill.stages.ledger import Entry, Ledger
 
@@ -39,6 +40,14 @@ class Judge:
             return rule
         raise TemporaryError(f"some of {teacher.name}'s rollouts are not drawn yet; run again to draw them")
 
+    def _is_undecided(self, rule: Rule, entry: Entry, correct: float) -> bool:
+        """Whether the rollouts that a budget left undrawn could have changed the rule's word."""
+        missing = len(self._ledger.missing(entry))
+        if not (missing and isinstance(rule, Agreement)) or self._ledger.stopped_by(entry):
+            return False
+        rejected = not rule.draws_to_reject(entry.outcomes.values(), self._ledger.teacher.rollouts)
+        return not rejected and not (rule.passes(correct) and rule.passes(correct + missing))
+
     def _judge(self, verdict: Verdict, entry: Entry, rollout: Rollout) -> None:
         verdict.draw, verdict.finish = rollout.draw, rollout.finish
         verdict.prompt_tokens, verdict.completion_tokens = rollout.prompt_tokens, rollout.completion_tokens
@@ -59,7 +68,11 @@ class Judge:
             verdict.scores[index] = score = (
                 float(score) if early is None else rule.worst((early, float(score)))
             )
-            if not (verdict.rule or observe or rule.passes(score)):
+            if verdict.rule or observe:
+                continue
+            if self._ledger.teacher.budget and self._is_undecided(rule, entry, score):
+                verdict.rule = BUDGET
+            elif not rule.passes(score):
                 verdict.rule = name
         if not verdict.rule:
             verdict.error = (

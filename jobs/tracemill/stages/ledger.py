@@ -1,6 +1,7 @@
 """What is stored for one teacher, and what is still to draw. Every stage asks here, so all agree."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,6 +50,13 @@ class Ledger:
     def __init__(self, storage: Storage, spec: Spec, teacher: Teacher, revision: str | None) -> None:
         self.teacher = teacher
         self.asking = teacher.asking(revision, spec.prompt.reply_schema)
+        # Teachers that are asked in the same way, about other prompts, and so share this folder.
+        self._twins = {
+            other.name
+            for other in spec.teachers
+            if other.name != teacher.name and other.revision == teacher.revision
+            if other.asking(revision, spec.prompt.reply_schema) == self.asking
+        }
         self.retry_round = storage.retry_round()
         self.cut_bound = spec.cutter.cut_bound if spec.cutter else None
         self.context_length = teacher.backend.context_length
@@ -66,7 +74,8 @@ class Ledger:
         entries = {
             (p.digest, p.copy): Entry(p) for p in prompts if name in p.teachers and span.holds(p.digest)
         }
-        digests = {key[0] for key in entries}
+        if not (digests := {key[0] for key in entries}):
+            return []
         stored = self.rollouts.read(span, digests, light=light)
         # The last attempt counts, and of two made at once, the first: the same pick for every reader.
         stored.sort(key=lambda item: (-item.attempt, item.draw))
@@ -118,9 +127,14 @@ class Ledger:
             : max(0, size - len(pending))
         ]
 
-    def spent(self, entry: Entry) -> float:
-        paid = [*entry.rollouts.values(), *entry.set_aside]
-        return sum(self.teacher.spend(item.prompt_tokens, item.completion_tokens) for item in paid)
+    def payments(self, span: Span, prompts: Sequence[Prompt]) -> Iterable[tuple[str, float]]:
+        """The digest and cost of all that was drawn this way, for prompts that have since gone too."""
+        others = {(p.digest, p.copy) for p in prompts if not self._twins.isdisjoint(p.teachers)}
+        return {
+            item.draw: (item.digest, self.teacher.spend(item.prompt_tokens, item.completion_tokens))
+            for item in self.rollouts.read(span, None, light=True)
+            if (item.digest, item.copy) not in others
+        }.values()
 
     def reply(self, rollout: Rollout) -> Answer:
         return split_reply(rollout.content, rollout.reasoning, self.asking.thinking)
@@ -156,14 +170,18 @@ class Ledger:
         """Whether it was ended by a saving or a limit that has since been loosened."""
         if rollout.finish == CUT:
             return self.cut_bound is None or (rollout.cut_ratio or 0) <= self.cut_bound * CUT_MARGIN
-        more_room = (self.context_length or 0) > (rollout.context_length or 0)
+        if rollout.blank and self.retry_round > rollout.retry_round:
+            return True
+        # An unstated length is the model's own, which may be greater or smaller.
+        now, then = self.context_length, rollout.context_length
+        more_room = now > then if now and then else now != then
         if rollout.error:
-            return more_room or self.retry_round > rollout.retry_round
+            return more_room
         if not more_room or rollout.finish != "length":
             return False
         cap = self.asking.sampling.get("max_tokens")
         clamped = cap is None or rollout.completion_tokens < cap
-        return clamped and rollout.prompt_tokens + rollout.completion_tokens < (self.context_length or 0)
+        return clamped and rollout.prompt_tokens + rollout.completion_tokens < (now or math.inf)
 
     def _gold(self, entry: Entry) -> str:
         columns = self.verifier.columns if self.verifier else []

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tracemill.core.errors import ManifestError
-from tracemill.core.uris import absolute, is_local
+from tracemill.core.uris import absolute, lies_in
 from tracemill.destinations.base import Destination, Published
 from tracemill.destinations.open import open_destination
 from tracemill.spec.dataset import Spec, TraceDataset
@@ -64,13 +64,8 @@ class Run:
 
     def ticket(self) -> int:
         """This run's rank among publishers. Refuses destinations that it may not publish to."""
-        public = f"{_plain(self.public_uri)}/"
         for name, uri in (("storage.uri", self.storage_uri), ("publish.restrictedUri", self.restricted_uri)):
-            if uri and f"{_plain(uri)}/".startswith(public):
+            if uri and lies_in(uri, self.public_uri):
                 raise ManifestError(f"{name} lies inside publish.uri, where it would be public")
         destinations = [self.public_destination(), self.restricted_destination()]
         return max(destination.ticket() for destination in destinations if destination)
-
-
-def _plain(uri: str) -> str:
-    return str(Path(uri).resolve()) if is_local(uri) else uri.rstrip("/")

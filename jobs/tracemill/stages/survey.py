@@ -1,13 +1,13 @@
 """Counts one teacher's work, and shares its budget among its workers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracemill.core.records import Prompt
 from tracemill.spec.orders import TeacherPlan
-from tracemill.stages.ledger import Entry, Ledger
-from tracemill.store.spans import part_of
+from tracemill.stages.ledger import Ledger
+from tracemill.store.spans import Span, part_of
 
 CHARS_PER_TOKEN = 4
 _ASSUMED_REPLY_TOKENS = 1000  # with no stored reply and no cap to go by
@@ -33,16 +33,16 @@ class Survey:
         self._stored = self._stored_tokens = 0
         self.parts = [Part() for _ in range(workers)]
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def add(self, span: Span, prompts: Sequence[Prompt]) -> None:
         ledger, teacher = self._ledger, self._ledger.teacher
-        for entry in entries:
+        for digest, cost in ledger.payments(span, prompts) if teacher.budget else ():
+            self.parts[part_of(digest, len(self.parts))].spent += cost
+        for entry in ledger.entries_to_plan(span, prompts):
             part = self.parts[part_of(entry.prompt.digest, len(self.parts))]
             part.rollouts += teacher.rollouts
             self._stored += len(entry.rollouts)
             if teacher.prices:
                 self._stored_tokens += sum(rollout.completion_tokens for rollout in entry.rollouts.values())
-            if teacher.budget:
-                part.spent += ledger.spent(entry)
             missing = len(ledger.missing(entry))
             if missing and not ledger.stopped_by(entry):
                 part.to_draw += missing

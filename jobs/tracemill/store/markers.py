@@ -41,6 +41,7 @@ class VerdictSet(Struct):
     tallies: list[dict[str, Any]]
     redraws: dict[str, Redraws]  # by teacher
     estimated: int  # rollouts whose token counts are not the server's
+    engines: list[tuple[str, str]]  # each teacher's name with each engine that drew for it
 
 
 class RunRecord(Struct):

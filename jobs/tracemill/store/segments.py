@@ -39,12 +39,13 @@ class Segments(Generic[Record]):
         self._spans = {name.string: Span(int(name[1], 16), int(name[2], 16)) for name in names}
         self.listed_bytes = sum(sizes.values())
 
-    def read(self, span: Span, digests: Collection[str], *, light: bool = False) -> list[Record]:
-        """At least the records of these prompts, which lie in the span, as of the last listing."""
+    def read(self, span: Span, digests: Collection[str] | None, *, light: bool = False) -> list[Record]:
+        """The records of these prompts in the span, or of any, at least as of the last listing."""
+        wanted = span.holds if digests is None else digests.__contains__
         while True:
-            paths = [path for path, held in list(self._spans.items()) if digests and held.meets(span)]
+            paths = [path for path, held in list(self._spans.items()) if held.meets(span)]
             try:
-                return [record for record in self._records(paths, light) if _digest(record) in digests]
+                return [record for record in self._records(paths, light) if wanted(_digest(record))]
             except Missing:  # compacted since
                 self.refresh()
                 if all(path in self._spans for path in paths):

@@ -117,7 +117,10 @@ class Storage:
     def latest_runs(self) -> dict[str, tuple[str, RunRecord]]:
         """The path and content of each dataset's last record, by the dataset's name."""
         latest = {path.split("/")[1]: path for path in self.place.list("runs") if path.endswith(".json")}
-        return {name: (path, self._marker(path, RunRecord)) for name, path in latest.items()}
+        return {name: (path, self.run_record(path)) for name, path in latest.items()}
+
+    def run_record(self, path: str) -> RunRecord:
+        return self._marker(path, RunRecord)
 
     @functools.cached_property
     def _stored_prompts(self) -> dict[str, int]:

@@ -81,7 +81,7 @@ async def _generate(
         survey = Survey(ledger, workers)
         for shard in prompt_set.shards if teacher.budget else shards:
             prompts = await asyncio.to_thread(storage.prompts, shard)
-            survey.add(await asyncio.to_thread(ledger.entries_to_plan, shard.span, prompts))
+            await asyncio.to_thread(survey.add, shard.span, prompts)
         rollouts, to_draw = survey.parts[index].rollouts, survey.parts[index].to_draw
         allowance = survey.allowances()[index]
     progress.planned, progress.settled = rollouts, rollouts - to_draw

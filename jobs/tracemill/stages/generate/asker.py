@@ -26,6 +26,7 @@ class Asker:
     def __init__(self, storage: Storage, ledger: Ledger, engine: Engine, progress: Progress) -> None:
         self._ledger = ledger
         self._engine = engine
+        self._described = ledger.teacher.backend.describe()
         self._progress = progress
         self._blob = lru_cache(_CACHED_IMAGES)(storage.blob)
         self._watch = partial(LoopWatcher, ledger.cut_bound) if ledger.cut_bound else None
@@ -61,6 +62,8 @@ class Asker:
             context_length=ledger.context_length,
             cut_ratio=self._cut_ratio(reply) if reply.finish == CUT else None,
             retry_round=ledger.retry_round,
+            engine=self._described,
+            blank=not (reply.reasoning or reply.content.strip()),
             error=error,
             content=reply.content,
             reasoning=reply.reasoning,

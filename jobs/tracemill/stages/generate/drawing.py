@@ -95,10 +95,11 @@ class Drawing:
         prompts = await asyncio.to_thread(self._storage.prompts, shard)
         for entry in await asyncio.to_thread(ledger.entries_to_plan, shard.span, prompts):
             if wave := ledger.wave(entry):
+                missing = ledger.missing(entry)
+                if self._purse and not await self._purse.begin(entry.prompt, len(missing)):
+                    break
                 self._open_prompts[shard.span] += 1
-                self._enqueue(
-                    _Work(next(self._ranks), shard.span, entry, ledger.missing(entry), passed_over), wave
-                )
+                self._enqueue(_Work(next(self._ranks), shard.span, entry, missing, passed_over), wave)
             if wave or entry.rollouts:
                 passed_over = []
             else:
@@ -153,6 +154,8 @@ class Drawing:
         self._queue.task_done()
 
     def _close(self, work: _Work) -> None:
+        if self._purse:
+            self._purse.end(len(work.to_draw))
         if self._ledger.early_stops and self._ledger.stopped_by(work.entry):
             avoided = len(self._ledger.missing(work.entry))
             self._progress.avoided += avoided

@@ -19,12 +19,26 @@ class Purse:
         self._left = allowance
         self._reserved: list[float] = []
         self._dearest = 0.0
+        self._promised = 0  # rollouts of the prompts that have begun
         self._turn = asyncio.Lock()  # first come, first served, to keep the prompts in hash order
         self._paid = asyncio.Event()
 
     @property
     def empty(self) -> bool:
         return self._left <= 0
+
+    async def begin(self, prompt: Prompt, rollouts: int) -> bool:
+        """Waits until those begun could all be finished, or the budget would go on first waves alone."""
+        while not self.empty:
+            if not self._promised or self._promised * self._worst_case(prompt) < self._left:
+                self._promised += rollouts
+                return True
+            await self._change()
+        return False
+
+    def end(self, rollouts: int) -> None:
+        self._promised -= rollouts
+        self._paid.set()
 
     async def reserve(self, prompt: Prompt) -> float | None:
         """What to hand back to `pay`, or None if the budget is spent."""
@@ -33,8 +47,7 @@ class Purse:
                 if sum(self._reserved) < self._left:
                     self._reserved.append(self._worst_case(prompt))
                     return self._reserved[-1]
-                self._paid.clear()
-                await self._paid.wait()
+                await self._change()
         return None
 
     def pay(self, reserved: float, rollout: Rollout) -> None:
@@ -43,6 +56,10 @@ class Purse:
         self._left -= cost
         self._dearest = max(self._dearest, cost)
         self._paid.set()
+
+    async def _change(self) -> None:
+        self._paid.clear()
+        await self._paid.wait()
 
     def _worst_case(self, prompt: Prompt) -> float:
         cap = self._teacher.sampling.max_tokens

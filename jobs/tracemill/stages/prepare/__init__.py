@@ -43,13 +43,19 @@ def prepare(run: Run, *, rerun: str | None = None) -> Prepared:
                     if len(failures) < _FAILURES_LOGGED:
                         failures.append(f"{prompt.origin}: {prompt.error}")
             shards.append(run.storage.put_prompts(span, prompts))
-            for ledger, survey in zip(ledgers, surveys, strict=True):
-                survey.add(ledger.entries_to_plan(span, prompts))
+            for survey in surveys:
+                survey.add(span, prompts)
         prompt_set = PromptSet(len(spool), shards, intake.facts, revisions)
 
     for failure in failures:
         log.warning("a row cannot be used", cause=failure, failed_rollouts=failed)
     plans = [survey.plan() for survey in surveys]
+    for index, plan in enumerate(plans):
+        if not plan.rollouts:
+            cause = f"teachers[{index}]: its where and seesRestricted leave {plan.name} no prompt"
+            if not any(plan.rollouts for plan in plans):
+                raise ManifestError(cause)
+            log.warning(cause)
     if not run.read_only:
         # These have failed already, so there is no use in paying for the rest first.
         gates.check_failures(

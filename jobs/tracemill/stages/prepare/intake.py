@@ -1,7 +1,7 @@
 """Reads the sources in order, and makes a scored prompt of each row."""
 
 import heapq
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from tracemill.core.errors import ManifestError, RowError
 from tracemill.core.hashing import digest_bytes
 from tracemill.core.logs import log
 from tracemill.core.records import Prompt
+from tracemill.core.uris import absolute
 from tracemill.sources.base import Reading
 from tracemill.sources.selection import Selected, require_columns, selected_rows
 from tracemill.sources.values import Cleaner
@@ -26,6 +27,17 @@ class _Placed(NamedTuple):
     position: int
     source: int
     row: Selected
+
+
+def _numbered(rows: Iterator[Selected], id_column: str) -> Iterator[Selected]:
+    """An upstream's rollouts of one prompt share its id, so each after the first gains a number."""
+    earlier = Counter[str]()
+    for row in rows:
+        if (given := row.values.get(id_column)) not in (None, ""):
+            if count := earlier[str(given)]:
+                row.values[id_column] = f"{given}#{count}"
+            earlier[str(given)] += 1
+        yield row
 
 
 class Intake:
@@ -66,7 +78,11 @@ class Intake:
 
     def _reading(self, field: str, *more: str) -> Reading:
         run = self._run
-        return Reading(field, run.folder, self._needs.names.union(more), run.storage.pin, run.upstreams)
+        places = run.storage_uri, run.spec.publish.uri, run.spec.publish.restricted_uri
+        outputs = [absolute(uri, run.folder) for uri in places if uri]
+        return Reading(
+            field, run.folder, self._needs.names.union(more), run.storage.pin, run.upstreams, outputs
+        )
 
     def _rows(self) -> Iterator[_Placed]:
         seen: set[str] = set()
@@ -74,7 +90,8 @@ class Intake:
             field, cited = f"sources[{index}]", source.restricted.cite_by if source.restricted else []
             reading = self._reading(field, *cited)
             required = self._needs.in_each | dict.fromkeys(cited, f"{field}.restricted.citeBy")
-            for row in selected_rows(source, reading, required):
+            rows = selected_rows(source, reading, required)
+            for row in _numbered(rows, self._run.spec.id_column) if source.dataset_ref else rows:
                 seen.update(row.values)
                 yield _Placed(self.row_count, index, row)
                 self.row_count += 1

@@ -34,8 +34,10 @@ def needs_of(spec: Spec) -> Needs:
         if teacher.where:
             needs.in_any |= dict.fromkeys(condition(teacher.where).required, f"teachers[{index}].where")
 
-    given = {*ROLLOUT_NAMES, "id", spec.id_column, *spec.reply_fields}
+    given = {"id", spec.id_column, *spec.reply_fields}
     needs.in_any |= dict.fromkeys(set(spec.publish.select or []) - given, "publish.select")
     for name, source in spec.publish.columns.items():
-        needs.in_each |= dict.fromkeys(template(source).required - given, f"publish.columns.{name}")
+        needs.in_each |= dict.fromkeys(
+            template(source).required.difference(given, ROLLOUT_NAMES), f"publish.columns.{name}"
+        )
     return needs

@@ -49,7 +49,7 @@ class Edition:
         dataset, prompt_set = self._results.dataset, self._results.prompt_set
         with (folder / "provenance.json").open("wb") as file:
             # Written by hand around the rows, which do not fit in memory.
-            head = msgspec.json.format(msgspec.json.encode(provenance(dataset, prompt_set)))
+            head = msgspec.json.format(msgspec.json.encode(provenance(dataset, prompt_set, stats)))
             file.write(head.removesuffix(b"\n}") + b',\n  "rows": [')
             configs = [self._write_config("default", "data", self.rows, folder, file)]
             file.write(b"\n  ]\n}\n")

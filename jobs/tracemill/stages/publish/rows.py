@@ -21,6 +21,7 @@ class RowMaker:
     def __init__(self, spec: Spec) -> None:
         publish = self._publish = spec.publish
         self._id = spec.id_column
+        self._reply_fields = spec.reply_fields
         self._layout = LAYOUTS[publish.layout](
             structured=bool(spec.prompt.reply_schema), explode=publish.explode
         )
@@ -62,10 +63,18 @@ class RowMaker:
         scores = ((rule, verdict.scores[index]) for index, rule in self._other_rules)
         return all(score is None or rule.passes(score) for rule, score in scores)
 
-    def _selected(self, prompt: Prompt, carried: bool) -> dict[str, Any]:
+    def _joined(self, prompt: Prompt, own: dict[str, Any]) -> dict[str, Any]:
+        """The source's columns and the layout's. Where both have a name, the source's gains a prefix."""
         if self._publish.select is None:
-            return prompt.columns if carried else {}
-        return {name: prompt.columns.get(name) for name in self._publish.select}
+            source = prompt.columns if self._layout.carries_source else {}
+        else:
+            source = {name: prompt.columns[name] for name in self._publish.select if name in prompt.columns}
+        values: dict[str, Any] = {self._id: None}
+        for name, value in source.items():
+            while name != self._id and (name in own or name in self._reply_fields or name in values):
+                name = f"source_{name}"
+            values[name] = value
+        return values | own
 
     def _row(self, prompt: Prompt, draft: Draft) -> Row:
         own, pick = draft.own, draft.picks[0]
@@ -73,7 +82,7 @@ class RowMaker:
             own = Cleaner().clean(own)
             if self._id in own:
                 own[f"reply_{self._id}"] = own.pop(self._id)
-        values = {self._id: None, **self._selected(prompt, self._layout.carries_source), **own}
+        values = self._joined(prompt, own)
         values[self._id] = self._row_id(prompt, draft) if self._layout.indexes_ids else prompt.id
         if self._templates:
             values |= self._templated(prompt, own, pick, draft.item)
@@ -81,8 +90,8 @@ class RowMaker:
 
     def _wrong_row(self, prompt: Prompt, draft: Draft) -> Row:
         pick = draft.picks[0]
-        values = {self._id: None, **self._selected(prompt, self._layout.carries_source), **draft.own}
-        return Row(values | {self._id: prompt.id, "verdict": pick.outcome}, [pick.teacher])
+        values = self._joined(prompt, draft.own | {"verdict": pick.outcome})
+        return Row(values | {self._id: prompt.id}, [pick.teacher])
 
     def _row_id(self, prompt: Prompt, draft: Draft) -> str | int:
         """The manifest decides which parts there are, so that an id stays when its siblings are dropped."""
