@@ -8,6 +8,13 @@ from typing import Any
 
 from obstore.exceptions import AlreadyExistsError
 from obstore.store import from_url
+from tenacity import (
+    Retrying,
+    retry_if_exception_message,
+    stop_after_attempt,
+    stop_after_delay,
+    wait_exponential,
+)
 
 # Long enough for a storage server to restart; obstore backs off between tries.
 RETRIES: Any = {"max_retries": 20, "retry_timeout": timedelta(seconds=90)}
@@ -19,6 +26,7 @@ _CLIENT: Any = {
 # After refusing a conditional write, MinIO drops the next one on the same connection.
 _NO_REUSE = {"pool_max_idle_per_host": "0"}
 _PARTS_AT_ONCE = 4  # of 5 MB each, which must arrive within the read timeout: 3 Mbit/s is enough
+_BROKEN_WRITE = r".*Error performing PUT (?!\S+/latest/api/token).*error sending request"
 _PROBE = ".tracemill-probe"
 
 
@@ -42,8 +50,16 @@ class Bucket:
         self._store.put(self._prefix + path, content, max_concurrency=_PARTS_AT_ONCE)
 
     def create(self, path: str, content: bytes) -> bool:
+        # obstore gives up on a conditional write whose connection broke, as it may have gone through.
+        # If it did, the next try says so, and callers then read what is there.
+        retrying = Retrying(
+            retry=retry_if_exception_message(match=_BROKEN_WRITE),
+            stop=stop_after_attempt(RETRIES["max_retries"] + 1) | stop_after_delay(RETRIES["retry_timeout"]),
+            wait=wait_exponential(0.1, max=10),
+            reraise=True,
+        )
         with suppress(AlreadyExistsError):
-            self._creator.put(self._prefix + path, content, mode="create")
+            retrying(self._creator.put, self._prefix + path, content, mode="create")
             return True
         return False
 
