@@ -1,5 +1,6 @@
 """The `tracemill` command. Each command imports the stages itself, so that `validate` answers at once."""
 
+import gc
 import signal
 import sys
 from typing import Annotated
@@ -47,6 +48,7 @@ def main() -> None:
     # asyncio turns SIGINT into a cancellation, in which generate stores what has arrived.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    gc.freeze()  # what is imported stays, so collecting it, at exit too, is time lost
     try:
         app(prog_name="tracemill")
     except TracemillError as error:

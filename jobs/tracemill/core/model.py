@@ -1,11 +1,16 @@
 """The base of every manifest field. A field's docstring is its text in the CRD and the reference."""
 
+import ast
+import inspect
+import itertools
 import os
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, GetJsonSchemaHandler
 from pydantic.alias_generators import to_camel
+from pydantic_core import CoreSchema
 
 from tracemill.core.errors import ManifestError
 from tracemill.core.hashing import digest
@@ -23,9 +28,19 @@ class Model(BaseModel):
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """pydantic's `use_attribute_docstrings` would read the source at import: a third of `validate`."""
+        schema = handler(core)
+        properties = handler.resolve_ref_schema(schema).get("properties", {})
+        for owner in reversed(cls.__mro__):
+            for name, text in _docstrings(owner) if issubclass(owner, Model) else ():
+                if (field := cls.model_fields.get(name)) and field.alias in properties:
+                    properties[field.alias]["description"] = text
+        return schema
 
     def written(self) -> dict[str, Any]:
         """The fields as a manifest spells them, without those left at their default."""
@@ -38,6 +53,17 @@ class Model(BaseModel):
         if len(chosen) != 1:
             raise ValueError(f"needs exactly one of {', '.join(map(to_camel, names))}")
         return chosen[0]
+
+
+def _docstrings(owner: type) -> Iterator[tuple[str, str]]:
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+    except (OSError, TypeError):  # made by `create_model`
+        return
+    for field, after in itertools.pairwise(getattr(definition, "body", ())):
+        match field, after:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                yield name, inspect.cleandoc(text)
 
 
 class SecretRef(Model):
