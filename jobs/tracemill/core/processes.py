@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any, TypeVar
 
@@ -27,14 +28,26 @@ def map_in_processes(work: Callable[[Item], Result], items: Iterable[Item], coun
     if count == 1:
         yield from map(work, items)
         return
-    # Not forked: the storage client runs threads.
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (work,))
+    # Not forked: the storage client runs threads. This process is one of the count, which saves memory.
+    pool = ProcessPoolExecutor(count - 1, multiprocessing.get_context("spawn"), _start, (work,))
+    threads, here = ThreadPoolExecutor(count), threading.Lock()
+
+    def place(item: Item) -> Result:
+        if not here.acquire(blocking=False):
+            result: Result = pool.submit(_call, item).result()
+            return result
+        try:
+            return work(item)
+        finally:
+            here.release()
+
     try:
-        yield from pool.map(_call, items)
+        yield from threads.map(place, items)
     except BrokenProcessPool:
         raise TemporaryError("a worker process was killed, perhaps for lack of memory; run again") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        threads.shutdown(cancel_futures=True)
+        pool.shutdown()
 
 
 def _start(work: Callable[[Any], Any]) -> None:
