@@ -207,6 +207,7 @@ def test_a_tpu_is_sent_no_seed(tmp_path, accelerator, seed):
     with FakeTeacher() as sidecar:
         ask(teacher(vllm={"accelerator": accelerator}), tmp_path, question(seed=7), sidecar.url)
     assert sidecar.bodies[0].get("seed") == seed
+    assert sidecar.bodies[0]["stream_interval"] == 8
 
 
 def test_replicas_are_moved_apart_in_their_random_stream(tmp_path):

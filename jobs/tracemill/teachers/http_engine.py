@@ -37,9 +37,10 @@ async def open_http_engine(
     api_key: str | None = None,
     timeout_seconds: float = 600,
     pace: Pace | None = None,
+    tokens_per_event: int | None = None,
 ) -> AsyncIterator[Engine]:
     """An engine for the server whose base URL, usually ending in `/v1`, is `url`."""
-    requests = Requests(asking, PROVIDERS[provider], setting.field)
+    requests = Requests(asking, PROVIDERS[provider], setting.field, tokens_per_event)
     client = Client(url, api_key, timeout_seconds)
     async with client.opened():
         yield _HttpEngine(client, requests, setting, fitting_concurrency(concurrency), timeout_seconds, pace)

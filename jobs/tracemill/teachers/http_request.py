@@ -16,7 +16,8 @@ _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 class Requests:
-    def __init__(self, asking: Asking, provider: Provider, field: str) -> None:
+    def __init__(self, asking: Asking, provider: Provider, field: str, tokens_per_event: int | None) -> None:
+        self._stream = _STREAM | ({"stream_interval": tokens_per_event} if tokens_per_event else {})
         self.streams = asking.sampling.get("max_tokens", float("inf")) > _MOST_TOKENS_UNSTREAMED
         self.sends_seed = "seed" not in provider.unsupported
         self._ending = "" if provider.holds_to_schema else schema_request(asking.schema)
@@ -39,7 +40,7 @@ class Requests:
         if question.seed is not None and self.sends_seed:
             body["seed"] = question.seed
         if self.is_streamed(question):
-            body |= _STREAM
+            body |= self._stream
         return msgspec.json.encode(body)
 
     def is_streamed(self, question: Question) -> bool:

@@ -25,6 +25,7 @@ from tracemill.teachers.http_engine import open_http_engine
 from tracemill.teachers.vllm import Vllm, root_cause
 
 POLL_SECONDS = 0.5
+_TOKENS_PER_EVENT = 8  # a worker's CPU goes on events. Only our own server is known to take the field
 _SILENCE_SECONDS = 600
 _STOP_SECONDS = 10
 _STAGGER_TOKENS = 16
@@ -70,6 +71,7 @@ async def open_vllm_engine(vllm: Vllm, asking: Asking, setting: Setting) -> Asyn
             concurrency=vllm.requests_in_flight,
             api_key=server.key,
             timeout_seconds=max(_SILENCE_SECONDS, vllm.startup_seconds),
+            tokens_per_event=_TOKENS_PER_EVENT,
         ) as engine:
             watched = _Watched(engine)
             watcher = asyncio.create_task(_watch(server, session, vllm.startup_seconds))
