@@ -95,9 +95,21 @@ def test_a_clusters_manifest_can_be_tried_without_touching_its_places(project):
         project.command("run", *trial)
         project.command("run", *trial, "--publish", "mine")
     assert [
-        len(read_rows(project.folder / name)) for name in ("work/demo/sample", "work/demo/trial", "mine")
+        len(read_rows(project.folder / name))
+        for name in ("work/demo/sample/demo", "work/demo/trial/demo", "mine")
     ] == [4, 18, 18]
     assert not list(project.folder.glob("real*"))
+
+
+def test_datasets_that_share_a_storage_are_each_tried_in_their_own_folder(project):
+    with FakeTeacher() as teacher:
+        spec = project.source(questions(5)).spec(teacher, storage={"uri": "both"})
+        project.write_all(*(manifest(spec | {"publish": {"uri": name}}, name) for name in "ab"))
+        project.command("run", "--limit", "2")
+        project.command("run", "--teacher", teacher.url)
+    places = ("sample/a", "sample/b", "trial/a", "trial/b")
+    assert [len(read_rows(project.folder / "both" / place)) for place in places] == [2, 2, 5, 5]
+    assert teacher.asked.total() == 5
 
 
 def test_another_server_is_not_trusted_with_restricted_rows(project):

@@ -67,7 +67,7 @@ def test_a_sample_is_reused_and_stays_inside_the_storage(project):
     with FakeTeacher() as teacher:
         project.source(questions(30)).write(teacher).command("run", "--limit", "5")
         assert not project.out.exists()
-        assert json.loads((project.storage / "sample/stats.json").read_text())["kept"] == 5
+        assert json.loads((project.storage / "sample/demo/stats.json").read_text())["kept"] == 5
         assert set(teacher.asked) != {f"Question {n}" for n in range(5)}
         assert len(project.run(teacher)) == teacher.asked.total() == 30
 

@@ -59,9 +59,9 @@ class Overrides:
             # A trial must never replace the real dataset, nor its restricted twin.
             publish = spec.setdefault("publish", {})
             storage = spec.get("storage", {}).get("uri", f".tracemill/{dataset.name}").rstrip("/")
-            publish["uri"] = f"{storage}/trial"
+            publish["uri"] = f"{storage}/trial/{dataset.name}"
             if "restrictedUri" in publish:
-                publish["restrictedUri"] = f"{storage}/trial-restricted"
+                publish["restrictedUri"] = f"{storage}/trial-restricted/{dataset.name}"
             if self.publish:
                 joint = "-" if is_hub(self.publish) else "/"
                 suffix = f"{joint}{dataset.name}" if several else ""

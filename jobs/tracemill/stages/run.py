@@ -35,15 +35,15 @@ class Run:
     @property
     def public_uri(self) -> str:
         if self.spec.limit:
-            return f"{self.storage_uri}/sample"
+            return f"{self.storage_uri}/sample/{self.dataset.name}"  # datasets may share a storage
         return absolute(self.spec.publish.uri or f"{self.storage_uri}/dataset", self.folder)
 
     @property
     def restricted_uri(self) -> str | None:
         uri = self.spec.publish.restricted_uri
-        return uri and (
-            f"{self.storage_uri}/sample-restricted" if self.spec.limit else absolute(uri, self.folder)
-        )
+        if uri and self.spec.limit:
+            return f"{self.storage_uri}/sample-restricted/{self.dataset.name}"
+        return uri and absolute(uri, self.folder)
 
     def published(self, version: str) -> Published:
         """What a `datasetRef` reads."""
