@@ -30,13 +30,14 @@ _HEDGE = re.compile(
 _CONCLUSION = re.compile(r"(?:Therefore|Thus|So|Hence)\b.*[.!]$")
 
 _SYMBOL = r"(?:[cmkd]m|[km]g|m[lL]|ft|lbs?|oz|hrs?|min|sec|mph|[ap]\.?m|m/s|km/h)\b"
+# Atomic groups, as Python before 3.11.5 (Debian 12's too) gets a possessive repeat of a group wrong.
 _UNIT = re.compile(
     rf"""(?:(?<=[\d}})])|(?<=\\pi))
-    (?: (?:\ |/|\\cdot)*+
+    (?>(?: (?>(?:\ |/|\\cdot)*)
         (?: \\(?:text|mathrm|mbox)\ ?\{{(?!\ ?(?:or|and|not)\b)(?:[^{{}}\d]|(?<=\^)\d)+\}} | % | \\Omega
           | (?<=\ )(?:{_SYMBOL}|(?!{_MATHS_WORDS})[a-z]{{4,}}) | {_FOREIGN_WORD} )
         (?:\^\{{?-?\d\}}?)?
-    )++$""",
+    )+)$""",
     re.X,
 )
 _NOT_A_UNIT = re.compile(
