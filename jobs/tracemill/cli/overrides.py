@@ -58,7 +58,7 @@ class Overrides:
         if self.publish or self.teacher or self.model:
             # A trial must never replace the real dataset, nor its restricted twin.
             publish = spec.setdefault("publish", {})
-            storage = spec.get("storage", {}).get("uri", f".tracemill/{dataset.name}").rstrip("/")
+            storage = spec.get("storage", {}).get("uri", dataset.storage_uri).rstrip("/")
             publish["uri"] = f"{storage}/trial/{dataset.name}"
             if "restrictedUri" in publish:
                 publish["restrictedUri"] = f"{storage}/trial-restricted/{dataset.name}"

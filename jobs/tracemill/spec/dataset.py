@@ -260,3 +260,8 @@ class TraceDataset(Model):
     @property
     def name(self) -> str:
         return self.metadata.name
+
+    @property
+    def storage_uri(self) -> str:
+        """As written, so it may be relative to the manifest's folder."""
+        return self.spec.storage.uri or f".tracemill/{self.name}"

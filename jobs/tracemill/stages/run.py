@@ -26,7 +26,7 @@ class Run:
 
     @property
     def storage_uri(self) -> str:
-        return absolute(self.spec.storage.uri or f".tracemill/{self.dataset.name}", self.folder).rstrip("/")
+        return absolute(self.dataset.storage_uri, self.folder).rstrip("/")
 
     @cached_property
     def storage(self) -> Storage:
